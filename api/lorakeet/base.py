@@ -1,0 +1,105 @@
+"""What all API models share."""
+
+import difflib
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic.alias_generators import to_camel
+
+Json = dict[str, Any]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A constraint between fields, stated twice: in CEL for the API server and in Python for everything else."""
+
+    cel: str
+    holds: Callable[[Any], object]
+    message: str
+
+
+def exclusive(first: str, second: str) -> Rule:
+    one, other = to_camel(first), to_camel(second)
+    return Rule(
+        f"!(has(self.{one}) && has(self.{other}))",
+        lambda model: not {first, second} <= model.model_fields_set,
+        f"set {one} or {other}, not both",
+    )
+
+
+class Model(BaseModel):
+    """camelCase on the wire, snake_case in Python. Ignores unknown keys, which a newer version may have written."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        populate_by_name=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    def dump(self, **options: Any) -> Json:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True, **options)
+
+
+class SpecModel(Model):
+    """A part of what the user writes: a key that means nothing is an error, and null means unset."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in data:
+            if key not in known:
+                close = difflib.get_close_matches(str(key), known, n=1)
+                hint = f"did you mean {close[0]}?" if close else f"the fields here are {', '.join(known)}"
+                raise ValueError(f"unknown field {key!r}; {hint}")
+        return {key: value for key, value in data.items() if value is not None}
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        for rule in self.rules:
+            if not rule.holds(self):
+                raise ValueError(rule.message)
+        return self
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _quantity_text(value: Any) -> Any:
+    if isinstance(value, float):
+        raise ValueError(f'a fraction must be quoted, as in "{value}"')
+    return str(value) if type(value) is int else value
+
+
+_QUANTITY = r"^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$"
+INT32_MAX = 2**31 - 1
+
+Count = Annotated[int, Field(ge=1, le=INT32_MAX), BeforeValidator(_no_bool)]
+Whole = Annotated[int, Field(ge=0, le=INT32_MAX), BeforeValidator(_no_bool)]
+Number = Annotated[float, BeforeValidator(_no_bool)]
+Name = Annotated[str, Field(min_length=1, max_length=253)]
+Quantity = Annotated[
+    str,
+    Field(pattern=_QUANTITY),
+    BeforeValidator(_quantity_text),
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": _QUANTITY, "minimum": 0}),
+]

@@ -1,0 +1,149 @@
+"""The spec's data fields: where rows come from and which tokens they become."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+from pydantic.alias_generators import to_camel
+
+from lorakeet.base import Count, Name, Number, Rule, SpecModel
+from lorakeet.uris import DataUri
+
+Jinja = Annotated[str, Field(min_length=1, max_length=65536)]
+Token = Annotated[str, Field(min_length=1, max_length=256)]
+Format = Literal["jsonl", "json", "csv", "parquet", "arrow", "text"]
+
+
+class Tokenizer(SpecModel):
+    add_tokens: list[Token] = Field(default=[], max_length=4096)
+    """Ordinary tokens to add. Their embedding rows are trained and shipped with the adapter."""
+    pad_token: Token | None = None
+    """The pad token of the shipped tokenizer; added when unknown."""
+    eos_token: Token | None = None
+    """The token that ends an answer; added when unknown, and written to the generation config."""
+    chat_template: Jinja | None = None
+    """A Jinja chat template to use and ship instead of the model's."""
+
+
+class Columns(SpecModel):
+    prompt: Name | None = None
+    """The column with the prompt."""
+    completion: Name | None = None
+    """The column with the answer."""
+    system: Name | None = None
+    """The column with the system prompt."""
+    messages: Name | None = None
+    """The column with an OpenAI or ShareGPT conversation."""
+    tools: Name | None = None
+    """The column with tool definitions."""
+    text: Name | None = None
+    """The column with plain text."""
+    input_ids: Name | None = None
+    """The column with token ids."""
+    labels: Name | None = None
+    """The column with labels for the token ids: -100 where not trained, not shifted."""
+
+    rules = (
+        Rule(
+            "[has(self.prompt) || has(self.completion), has(self.messages), has(self.text),"
+            " has(self.inputIds) || has(self.labels)].filter(x, x).size() <= 1",
+            lambda c: sum(map(bool, (c.prompt or c.completion, c.messages, c.text, c.input_ids or c.labels))) <= 1,
+            "name the columns of one shape: prompt and completion, messages, text, or inputIds and labels",
+        ),
+    )
+
+
+class Template(SpecModel):
+    system: Jinja | None = None
+    """Renders the system prompt."""
+    prompt: Jinja | None = None
+    """Renders the prompt."""
+    completion: Jinja | None = None
+    """Renders the answer."""
+    text: Jinja | None = None
+    """Renders the whole text, instead of the three above."""
+
+    rules = (
+        Rule(
+            "has(self.text) ? !has(self.system) && !has(self.prompt) && !has(self.completion)"
+            " : has(self.prompt) && has(self.completion)",
+            lambda t: not (t.system or t.prompt or t.completion) if t.text else t.prompt and t.completion,
+            "set prompt and completion (and optionally system), or text alone",
+        ),
+    )
+
+
+class Dataset(SpecModel):
+    uri: DataUri
+    """A file, folder, glob, Hub data set or `save_to_disk` folder."""
+    format: Literal["auto", Format] = "auto"
+    """`auto` goes by the file name. `csv` covers TSV too."""
+    json_key: Name | None = None
+    """The key of a JSON file that holds the rows."""
+    subset: Name | None = None
+    """The configuration of a Hub data set, or the subfolder of a folder."""
+    split: Name | None = None
+    """The split of a Hub data set or folder; `train` when unset."""
+    revision: Name | None = None
+    """The branch, tag or commit of a Hub data set."""
+    limit: Count | None = None
+    """Read only the first rows, counted before validation and hold-out."""
+    columns: Columns = Columns()
+    """Your names for the columns, where they are not recognised."""
+    template: Template | None = None
+    """Sandboxed Jinja over a row, which sees each column as a variable."""
+    response_marker: Token | None = None
+    """In text rows, the response follows the last occurrence of this string."""
+    chat: Literal["auto", "always", "never"] = "auto"
+    """Whether to wrap prompt and completion in the chat template; `auto` does if there is one."""
+    train_on: Literal["auto", "responses", "lastResponse", "all"] = "auto"
+    """The tokens that count in the loss; `auto` means the responses, or all of an unmarked text."""
+    max_prompt_length: Count | None = None
+    """Keep this many tokens of each prompt or user turn, before chat wrapping."""
+    max_completion_length: Count | None = None
+    """Keep this many tokens of each answer. An answer that is cut gets no end token."""
+    on_too_long: Literal["auto", "truncate", "split", "skip", "fail"] = "auto"
+    """For rows over `training.maxLength`; `auto` splits plain text and truncates the rest."""
+    on_invalid: Literal["fail", "skip"] = "fail"
+    """For rows that cannot be read."""
+
+    rules = (
+        Rule(
+            "!has(self.template) || !has(self.columns) || !("
+            + " || ".join(f"has(self.columns.{to_camel(name)})" for name in Columns.model_fields)
+            + ")",
+            lambda d: not (d.template and d.columns.model_fields_set),
+            "set template or columns, not both",
+        ),
+        Rule(
+            "!has(self.revision) || self.uri.startsWith('hf://')",
+            lambda d: not d.revision or d.uri.startswith("hf://"),
+            "revision needs an hf:// uri",
+        ),
+    )
+
+
+class Evaluation(SpecModel):
+    fraction: Annotated[Number, Field(gt=0, lt=1)] | None = None
+    """The share of the rows of `datasets` to hold out."""
+    datasets: list[Dataset] = Field(default=[], max_length=32)
+    """Separate data to evaluate on."""
+    every_steps: Count | None = None
+    """Ten times a run when unset. There is always one before the first step and one after the last."""
+    keep_best: bool = False
+    """Ship the adapter with the lowest evaluation loss instead of the last."""
+    patience: Count | None = None
+    """Stop after this many evaluations without improvement."""
+
+    rules = (
+        Rule(
+            "!(has(self.fraction) && has(self.datasets) && size(self.datasets) > 0)",
+            lambda e: not (e.fraction and e.datasets),
+            "set fraction or datasets, not both",
+        ),
+        Rule(
+            "has(self.fraction) || (has(self.datasets) && size(self.datasets) > 0)"
+            " || !(has(self.everySteps) || has(self.patience) || (has(self.keepBest) && self.keepBest))",
+            lambda e: e.fraction or e.datasets or not (e.every_steps or e.patience or e.keep_best),
+            "everySteps, keepBest and patience need fraction or datasets",
+        ),
+    )

@@ -1,0 +1,28 @@
+"""Failures that a user can act on."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    INVALID_SPEC = "InvalidSpec"
+    MODEL_NOT_FOUND = "ModelNotFound"
+    ACCESS_DENIED = "AccessDenied"
+    INVALID_DATASET = "InvalidDataset"
+    OUTPUT_NOT_WRITABLE = "OutputNotWritable"
+    OUT_OF_MEMORY = "OutOfMemory"
+    DIVERGED = "Diverged"
+    DEADLINE_EXCEEDED = "DeadlineExceeded"
+    RETRIES_EXHAUSTED = "RetriesExhausted"
+
+
+class Failure(Exception):
+    """Trying again would not help. The message names the cause and the fix, and is shown without a traceback."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.reason in (Reason.OUT_OF_MEMORY, Reason.DIVERGED) else 2

@@ -1,0 +1,99 @@
+"""The spec's pod settings: the part of a Kubernetes pod that the `restricted` Pod Security level allows."""
+
+from typing import Literal
+
+from pydantic import Field
+from pydantic.alias_generators import to_camel
+
+from lorakeet.base import Count, Json, Name, Rule, SpecModel, Whole
+
+
+class EnvVar(SpecModel):
+    name: Name
+    value: str | None = None
+    value_from: Json | None = None
+
+
+class Volume(SpecModel):
+    name: Name
+    config_map: Json | None = None
+    csi: Json | None = None
+    downward_api: Json | None = Field(default=None, alias="downwardAPI")
+    empty_dir: Json | None = None
+    ephemeral: Json | None = None
+    persistent_volume_claim: Json | None = None
+    projected: Json | None = None
+    secret: Json | None = None
+
+
+_SOURCES = [field.alias or to_camel(name) for name, field in Volume.model_fields.items() if name != "name"]
+Volume.rules = (
+    Rule(
+        f"[{', '.join(f'has(self.{source})' for source in _SOURCES)}].filter(x, x).size() == 1",
+        lambda volume: len(volume.model_fields_set) == 2,
+        f"a volume has exactly one of {', '.join(_SOURCES)}",
+    ),
+)
+
+
+class VolumeMount(SpecModel):
+    name: Name
+    mount_path: str = Field(pattern="^/")
+    read_only: bool | None = None
+    sub_path: str | None = None
+    sub_path_expr: str | None = None
+
+
+class SeccompProfile(SpecModel):
+    type: Literal["RuntimeDefault", "Localhost"]
+    localhost_profile: str | None = None
+
+
+class SecurityContext(SpecModel):
+    run_as_user: Count | None = None
+    run_as_group: Whole | None = None
+    run_as_non_root: Literal[True] | None = None
+    fs_group: Whole | None = None
+    fs_group_change_policy: Literal["Always", "OnRootMismatch"] | None = None
+    supplemental_groups: list[Whole] | None = None
+    se_linux_options: dict[str, str] | None = None
+    seccomp_profile: SeccompProfile | None = None
+
+
+class Pod(SpecModel):
+    image: str | None = Field(default=None, min_length=1, max_length=1024)
+    """A trainer image to use for every stage instead of the operator's."""
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
+    """As in a container."""
+    image_pull_secrets: list[Json] = Field(default=[])
+    """As in a pod."""
+    env: list[EnvVar] = Field(default=[])
+    """As in a container."""
+    env_from: list[Json] = Field(default=[])
+    """As in a container; the usual place for storage and Hub credentials."""
+    service_account_name: Name | None = None
+    """For workload identity. Its Kubernetes API token is not mounted."""
+    security_context: SecurityContext = SecurityContext()
+    """Laid over the default, which is user, group and `fsGroup` 65532 with the runtime's seccomp profile."""
+    tolerations: list[Json] = Field(default=[])
+    """As in a pod."""
+    priority_class_name: Name | None = None
+    """As in a pod."""
+    labels: dict[str, str] = Field(default={})
+    """Added to the pods."""
+    annotations: dict[str, str] = Field(default={})
+    """Added to the pods."""
+    volumes: list[Volume] = Field(default=[], max_length=64)
+    """As in a pod, of the types that the `restricted` level allows."""
+    volume_mounts: list[VolumeMount] = Field(default=[], max_length=64)
+    """As in a container. A mount at `/tmp` replaces the scratch volume that holds downloads."""
+    node_selector: dict[str, str] = Field(default={})
+    """Training only. As in a pod."""
+    affinity: Json | None = None
+    """Training only. As in a pod."""
+    runtime_class_name: Name | None = None
+    """Training only. As in a pod."""
+    scheduler_name: Name | None = None
+    """Training only. As in a pod."""
+    termination_grace_period_seconds: Whole = 120
+    """Training only. As in a pod."""

@@ -1,0 +1,74 @@
+"""The spec's fields that fix the mathematics. Their defaults are frozen: run ids leave them out."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from lorakeet.base import Count, Name, Number, Rule, SpecModel, Whole, exclusive
+from lorakeet.uris import ModelUri
+
+Positive = Annotated[Number, Field(gt=0)]
+NotNegative = Annotated[Number, Field(ge=0)]
+
+
+class BaseModelSpec(SpecModel):
+    uri: ModelUri
+    """A Hub model, or a folder with `config.json`, safetensors weights and a tokenizer."""
+    revision: Name | None = None
+    """The branch, tag or commit of a Hub model."""
+    quantization: Literal["none", "int8", "nf4"] = "none"
+    """How the frozen weights are stored while training; `nf4` is QLoRA."""
+    double_quantization: bool = True
+    """With `nf4`, also quantize the quantization constants."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The compute type. `auto` is bfloat16 where the hardware has it, else float16 on a GPU and float32 on a CPU."""
+
+    rules = (
+        Rule(
+            "!has(self.revision) || self.uri.startsWith('hf://')",
+            lambda m: not m.revision or m.uri.startswith("hf://"),
+            "revision needs an hf:// uri",
+        ),
+    )
+
+
+class Lora(SpecModel):
+    rank: Annotated[Count, Field(le=4096)] = 16
+    """The rank of each adapter."""
+    alpha: Positive = 32
+    """Adapters are scaled by `alpha / rank`."""
+    dropout: Annotated[Number, Field(ge=0, lt=1)] = 0
+    """Dropout on the adapters' input."""
+    target_modules: list[Name] = Field(default=["all-linear"], min_length=1, max_length=1024)
+    """Ends of module names; each must match. `all-linear` leaves out the head, vision towers, routers and experts."""
+    modules_to_save: list[Name] = Field(default=[], max_length=64)
+    """Modules to train in full, such as `embed_tokens` and `lm_head`."""
+
+
+class Training(SpecModel):
+    epochs: Annotated[Number, Field(gt=0, le=100_000)] = 1
+    """May be fractional. An epoch's last partial batch is kept."""
+    max_steps: Count | None = None
+    """The number of optimizer steps, instead of `epochs`."""
+    batch_size: Count = 16
+    """Examples in an optimizer step, over all GPUs."""
+    max_length: Annotated[Count, Field(ge=2)] = 2048
+    """The most tokens in an example. The model's own limit applies where it is lower."""
+    learning_rate: Annotated[Number, Field(gt=0, le=1000)] = 0.0002
+    """The peak learning rate."""
+    scheduler: Literal["cosine", "linear", "constant"] = "cosine"
+    """What the learning rate does after the warm-up."""
+    warmup_ratio: Annotated[Number, Field(ge=0, le=1)] = 0.03
+    """The share of the steps over which the rate rises from zero."""
+    warmup_steps: Whole | None = None
+    """The same as a number of steps, instead of `warmupRatio`."""
+    weight_decay: NotNegative = 0
+    """AdamW's decay, applied to matrices only."""
+    max_grad_norm: NotNegative = 1
+    """Gradients are clipped to this norm; 0 switches clipping off."""
+    optimizer: Literal["adamw", "adamw8bit", "pagedAdamw8bit"] = "adamw"
+    """The 8-bit ones keep their state in a quarter of the memory."""
+    seed: Whole = 42
+    """Seeds the adapters' first values, the data order, the hold-out and dropout."""
+
+    rules = (exclusive("epochs", "max_steps"), exclusive("warmup_ratio", "warmup_steps"))

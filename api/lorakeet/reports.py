@@ -1,0 +1,78 @@
+"""What the operator and a stage's pod tell each other.
+
+Pods have no access to the API server. They get their task in an environment variable, log their state on a timer, and
+leave their outcome in the termination message. A pod may run a model's own code, so the operator takes only numbers,
+digests and bounded text from it, never a name or a URI.
+"""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, ValidationError
+
+from lorakeet.base import Model
+from lorakeet.errors import Reason
+from lorakeet.job import FineTuneJob
+from lorakeet.status import DataCounts, Progress, Sha256
+
+Stage = Literal["check", "train"]
+TASK_VARIABLE = "LORAKEET_TASK"
+REPORT_PREFIX = "lorakeet-report: "
+TERMINATION_MESSAGE_BYTES = 4096  # the kubelet keeps no more
+MAX_NOTICES = 8
+
+RunHash = Annotated[str, Field(pattern="^[0-9a-f]{8}$")]
+
+
+def run_id(name: str, run_hash: str) -> str:
+    return f"{name}-{run_hash}"
+
+
+class Task(Model):
+    job: FineTuneJob
+    run_id: str | None = None
+
+
+class Notice(Model):
+    """Something that the user should know although the job goes on. It becomes a warning Event."""
+
+    reason: str = Field(pattern="^[A-Z][A-Za-z]{0,40}$")
+    message: str = Field(max_length=1000)
+
+
+class Report(Model):
+    """A stage's whole state. The last one is its outcome."""
+
+    activity: str | None = Field(default=None, max_length=200)
+    notices: list[Notice] = Field(default=[], max_length=MAX_NOTICES)
+    run_hash: RunHash | None = None
+    data: DataCounts | None = None
+    progress: Progress | None = None
+    adapter_sha256: Sha256 | None = None
+    failure: Reason | None = None
+    message: str | None = Field(default=None, max_length=TERMINATION_MESSAGE_BYTES)
+
+    def to_json(self) -> str:
+        return self.model_dump_json(by_alias=True, exclude_none=True)
+
+    def to_termination_message(self) -> str:
+        """The kubelet would cut the start off a long message, so shorten the texts until the whole fits."""
+        report = self.model_copy(deep=True)
+        while len((text := report.to_json()).encode()) > TERMINATION_MESSAGE_BYTES:
+            longest = max([report, *report.notices], key=lambda part: len((part.message or "").encode()))
+            assert isinstance(longest, Report | Notice) and longest.message
+            longest.message = longest.message[: len(longest.message) * 3 // 4 - 3] + "..."
+        return text
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError:
+            return None
+
+    @classmethod
+    def last_in(cls, log: str) -> Self | None:
+        for line in reversed(log.split("\n")):
+            if line.startswith(REPORT_PREFIX) and (report := cls.parse(line.removeprefix(REPORT_PREFIX))):
+                return report
+        return None

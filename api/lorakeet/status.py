@@ -1,0 +1,156 @@
+"""A job's status, and the conditions that each phase implies."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from lorakeet.base import Model
+
+Phase = Literal["Checking", "Pending", "Running", "Exporting", "Suspended", "Succeeded", "Failed"]
+Tally = Annotated[int, Field(ge=0, le=2**53)]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+MAX_MESSAGE_LENGTH = 3000
+
+
+class Condition(Model):
+    type: str
+    status: Literal["True", "False", "Unknown"]
+    reason: str
+    message: str
+    last_transition_time: datetime
+    observed_generation: int | None = None
+
+
+class DataCounts(Model):
+    examples: Tally = 0
+    """Training examples."""
+    tokens: Tally = 0
+    """Their tokens."""
+    target_tokens: Tally = 0
+    """Those of their tokens that count in the loss."""
+    truncated: Tally = 0
+    """Rows that were cut short, evaluation rows included."""
+    skipped: Tally = 0
+    """Rows that were left out, evaluation rows included."""
+    eval_examples: Tally | None = None
+    """Evaluation examples."""
+
+
+class Progress(Model):
+    step: Tally
+    """Optimizer steps done."""
+    total_steps: Tally
+    """Optimizer steps planned."""
+    percent: Annotated[int, Field(ge=0, le=100)] = 0
+    """The share of the steps that is done."""
+    epoch: float | None = None
+    """Passes over the data so far."""
+    loss: float | None = None
+    """The last step's loss."""
+    eval_loss: float | None = None
+    """The last evaluation's loss; at the end, that of the shipped adapter."""
+    tokens_per_second: float | None = None
+    """Over recent steps. No padding is counted."""
+    seconds_remaining: Tally | None = None
+    """At the recent speed."""
+    updated_at: datetime | None = None
+    """When the trainer measured this."""
+    summary: str | None = Field(default=None, max_length=64)
+    """Steps and percentage, for `kubectl get`."""
+    time_left: str | None = Field(default=None, max_length=64)
+    """`secondsRemaining`, for `kubectl get`."""
+
+
+class Adapter(Model):
+    uri: str
+    """The folder with the PEFT adapter."""
+    sha256: Sha256
+    """The digest of its `adapter_model.safetensors`."""
+
+
+class Ledger(Model):
+    """What the operator must remember between passes."""
+
+    checked: str | None = None
+    """A hash of the request whose check passed."""
+    settled: dict[str, int] = Field(default={})
+    """For each stage, how many of its Jobs have ended and been accounted for."""
+    retries: int = 0
+    """Crashes that count against `maxRetries`."""
+    setbacks: int = 0
+    """Attempts in a row that ended without progress; they set the back-off."""
+    not_before: datetime | None = None
+    """When the back-off ends."""
+
+
+class Status(Model):
+    observed_generation: int = -1
+    """The generation of the spec that this status describes."""
+    last_handled_requested_at: str | None = None
+    """The last value of the `lorakeet.dev/requestedAt` annotation that was acted on."""
+    phase: Phase | None = None
+    """Where the job is."""
+    conditions: list[Condition] = Field(default=[])
+    """`Ready`, `Reconciling` and `Stalled` for GitOps tools; `Succeeded` and `Failed` for `kubectl wait`."""
+    run_id: str | None = None
+    """The run's folder under `output.uri`."""
+    data: DataCounts | None = None
+    """What the check found."""
+    progress: Progress | None = None
+    """How far training is."""
+    adapter: Adapter | None = None
+    """The last finished adapter."""
+    restarts: int = 0
+    """How often a stage was started again, for any cause."""
+    start_time: datetime | None = None
+    """When work on the current request began."""
+    completion_time: datetime | None = None
+    """When it succeeded or failed."""
+    ledger: Ledger | None = None
+    """The operator's own records. Not an interface."""
+
+    def enter(self, phase: Phase, reason: str, message: str, now: datetime) -> None:
+        """Sets the phase and every condition. A condition's time moves only when its truth does."""
+        finished = phase in ("Succeeded", "Failed")
+        truths = {
+            "Ready": phase == "Succeeded",
+            "Reconciling": not finished and phase != "Suspended",
+            "Stalled": phase == "Failed",
+            "Succeeded": phase == "Succeeded",
+            "Failed": phase == "Failed",
+        }
+        since = {(c.type, c.status == "True"): c.last_transition_time for c in self.conditions}
+        self.phase = phase
+        self.start_time = self.start_time or now
+        self.completion_time = (self.completion_time or now) if finished else None
+        self.conditions = [
+            Condition(
+                type=kind,
+                status="True" if true else "False",
+                reason=reason,
+                # Once is enough: `kubectl describe` prints every condition.
+                message=message[:MAX_MESSAGE_LENGTH] if true or kind == "Ready" else "",
+                last_transition_time=since.get((kind, true), now),
+                observed_generation=self.observed_generation if self.observed_generation > 0 else None,
+            )
+            for kind, true in truths.items()
+        ]
+
+    @property
+    def ready(self) -> Condition | None:
+        """The condition that always carries the current reason and message."""
+        return next((condition for condition in self.conditions if condition.type == "Ready"), None)
+
+
+def utc_now() -> datetime:
+    """Whole seconds, as Kubernetes keeps time."""
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+def short_duration(seconds: int) -> str:
+    """As kubectl prints ages: 45s, 3m20s, 5h12m, 2d3h."""
+    for size, unit, part, part_unit in ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s")):
+        if seconds >= size:
+            return f"{seconds // size}{unit}{seconds % size // part}{part_unit}"
+    return f"{seconds}s"

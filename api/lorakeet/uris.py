@@ -1,0 +1,48 @@
+"""The places that a job reads and writes."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+PVC_ROOT = PurePosixPath("/mnt/lorakeet/pvc")
+STORE_SCHEMES = ("s3", "gs", "az", "pvc")
+
+
+def _uri_type(*schemes: str) -> tuple[Any, ...]:
+    # No "@" before the first slash, so that a password cannot be part of a URI. A path has no colon in its first part.
+    pattern = rf"^(({'|'.join(schemes)})://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$"
+    message = (
+        f"must be a path or start with {', '.join(s + '://' for s in schemes)}, in lower case; "
+        "credentials belong in environment variables"
+    )
+
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(message)
+        return value
+
+    extra: dict[str, Any] = {"x-rule": {"pattern": pattern, "message": message}}
+    return Field(min_length=1, max_length=4096, json_schema_extra=extra), AfterValidator(check)
+
+
+_MODEL, _DATA, _OUTPUT = _uri_type("hf", *STORE_SCHEMES), _uri_type("hf", "https", *STORE_SCHEMES), _uri_type(*STORE_SCHEMES)
+ModelUri = Annotated[str, _MODEL[0], _MODEL[1]]
+DataUri = Annotated[str, _DATA[0], _DATA[1]]
+OutputUri = Annotated[str, _OUTPUT[0], _OUTPUT[1]]
+
+
+def split_uri(uri: str) -> tuple[str, str, str]:
+    """Scheme, bucket or claim, and path; the first two are empty for a plain path. Nothing is percent-decoded."""
+    match = re.fullmatch(r"([a-z0-9]+)://([^/]+)/?(.*)", uri)
+    return (match[1], match[2], match[3]) if match else ("", "", uri)
+
+
+def join_uri(uri: str, *parts: str) -> str:
+    return "/".join([uri.rstrip("/"), *parts])
+
+
+def without_query(text: str) -> str:
+    """Drops the query of every web address in the text: in a presigned address it is the credential."""
+    return re.sub(r"(https?://[^\s?]+)\?[^\s'\"]*", r"\1", text)

@@ -1,0 +1,1130 @@
+{{- if .Values.crd.install }}
+# Generated from api/lorakeet by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: finetunejobs.lorakeet.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: lorakeet.dev
+  names:
+    kind: FineTuneJob
+    plural: finetunejobs
+    singular: finetunejob
+    shortNames:
+    - ftj
+  scope: Namespaced
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Progress
+      type: string
+      jsonPath: .status.progress.summary
+    - name: Loss
+      type: number
+      jsonPath: .status.progress.loss
+    - name: Time left
+      type: string
+      jsonPath: .status.progress.timeLeft
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Model
+      type: string
+      jsonPath: .spec.model.uri
+      priority: 1
+    - name: Adapter
+      type: string
+      jsonPath: .status.adapter.uri
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Trains a LoRA adapter and stores it.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            properties:
+              model:
+                properties:
+                  uri:
+                    description: A Hub model, or a folder with `config.json`, safetensors weights and a tokenizer.
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    pattern: ^((hf|s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                  revision:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The branch, tag or commit of a Hub model.
+                  quantization:
+                    description: 'How the frozen weights are stored while training; `nf4` is QLoRA. Default: none.'
+                    enum:
+                    - none
+                    - int8
+                    - nf4
+                    type: string
+                  doubleQuantization:
+                    description: 'With `nf4`, also quantize the quantization constants. Default: true.'
+                    type: boolean
+                  dtype:
+                    description: 'The compute type. `auto` is bfloat16 where the hardware has it, else float16 on a GPU and
+                      float32 on a CPU. Default: auto.'
+                    enum:
+                    - auto
+                    - bfloat16
+                    - float16
+                    - float32
+                    type: string
+                required:
+                - uri
+                type: object
+                description: The model to adapt.
+                x-kubernetes-validations:
+                - rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
+                  message: revision needs an hf:// uri
+              tokenizer:
+                properties:
+                  addTokens:
+                    description: Ordinary tokens to add. Their embedding rows are trained and shipped with the adapter.
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 4096
+                    type: array
+                  padToken:
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                    description: The pad token of the shipped tokenizer; added when unknown.
+                  eosToken:
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                    description: The token that ends an answer; added when unknown, and written to the generation config.
+                  chatTemplate:
+                    maxLength: 65536
+                    minLength: 1
+                    type: string
+                    description: A Jinja chat template to use and ship instead of the model's.
+                type: object
+                description: Changes to the model's tokenizer.
+              datasets:
+                description: The training data, shuffled together.
+                items:
+                  properties:
+                    uri:
+                      description: A file, folder, glob, Hub data set or `save_to_disk` folder.
+                      maxLength: 4096
+                      minLength: 1
+                      type: string
+                      pattern: ^((hf|https|s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                    format:
+                      description: '`auto` goes by the file name. `csv` covers TSV too. Default: auto.'
+                      enum:
+                      - auto
+                      - jsonl
+                      - json
+                      - csv
+                      - parquet
+                      - arrow
+                      - text
+                      type: string
+                    jsonKey:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: The key of a JSON file that holds the rows.
+                    subset:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: The configuration of a Hub data set, or the subfolder of a folder.
+                    split:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: The split of a Hub data set or folder; `train` when unset.
+                    revision:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: The branch, tag or commit of a Hub data set.
+                    limit:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                      description: Read only the first rows, counted before validation and hold-out.
+                    columns:
+                      properties:
+                        prompt:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The column with the prompt.
+                        completion:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The column with the answer.
+                        system:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The column with the system prompt.
+                        messages:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The column with an OpenAI or ShareGPT conversation.
+                        tools:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The column with tool definitions.
+                        text:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The column with plain text.
+                        inputIds:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The column with token ids.
+                        labels:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'The column with labels for the token ids: -100 where not trained, not shifted.'
+                      type: object
+                      description: Your names for the columns, where they are not recognised.
+                      x-kubernetes-validations:
+                      - rule: '[has(self.prompt) || has(self.completion), has(self.messages), has(self.text), has(self.inputIds)
+                          || has(self.labels)].filter(x, x).size() <= 1'
+                        message: 'name the columns of one shape: prompt and completion, messages, text, or inputIds and labels'
+                    template:
+                      properties:
+                        system:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: Renders the system prompt.
+                        prompt:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: Renders the prompt.
+                        completion:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: Renders the answer.
+                        text:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: Renders the whole text, instead of the three above.
+                      type: object
+                      description: Sandboxed Jinja over a row, which sees each column as a variable.
+                      x-kubernetes-validations:
+                      - rule: 'has(self.text) ? !has(self.system) && !has(self.prompt) && !has(self.completion) : has(self.prompt)
+                          && has(self.completion)'
+                        message: set prompt and completion (and optionally system), or text alone
+                    responseMarker:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                      description: In text rows, the response follows the last occurrence of this string.
+                    chat:
+                      description: 'Whether to wrap prompt and completion in the chat template; `auto` does if there is one.
+                        Default: auto.'
+                      enum:
+                      - auto
+                      - always
+                      - never
+                      type: string
+                    trainOn:
+                      description: 'The tokens that count in the loss; `auto` means the responses, or all of an unmarked text.
+                        Default: auto.'
+                      enum:
+                      - auto
+                      - responses
+                      - lastResponse
+                      - all
+                      type: string
+                    maxPromptLength:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                      description: Keep this many tokens of each prompt or user turn, before chat wrapping.
+                    maxCompletionLength:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                      description: Keep this many tokens of each answer. An answer that is cut gets no end token.
+                    onTooLong:
+                      description: 'For rows over `training.maxLength`; `auto` splits plain text and truncates the rest. Default:
+                        auto.'
+                      enum:
+                      - auto
+                      - truncate
+                      - split
+                      - skip
+                      - fail
+                      type: string
+                    onInvalid:
+                      description: 'For rows that cannot be read. Default: fail.'
+                      enum:
+                      - fail
+                      - skip
+                      type: string
+                  required:
+                  - uri
+                  type: object
+                  x-kubernetes-validations:
+                  - rule: '!has(self.template) || !has(self.columns) || !(has(self.columns.prompt) || has(self.columns.completion)
+                      || has(self.columns.system) || has(self.columns.messages) || has(self.columns.tools) || has(self.columns.text)
+                      || has(self.columns.inputIds) || has(self.columns.labels))'
+                    message: set template or columns, not both
+                  - rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
+                    message: revision needs an hf:// uri
+                maxItems: 32
+                minItems: 1
+                type: array
+              evaluation:
+                properties:
+                  fraction:
+                    type: number
+                    description: The share of the rows of `datasets` to hold out.
+                    exclusiveMinimum: true
+                    exclusiveMaximum: true
+                    minimum: 0
+                    maximum: 1
+                  datasets:
+                    description: Separate data to evaluate on.
+                    items:
+                      properties:
+                        uri:
+                          description: A file, folder, glob, Hub data set or `save_to_disk` folder.
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                          pattern: ^((hf|https|s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                        format:
+                          description: '`auto` goes by the file name. `csv` covers TSV too. Default: auto.'
+                          enum:
+                          - auto
+                          - jsonl
+                          - json
+                          - csv
+                          - parquet
+                          - arrow
+                          - text
+                          type: string
+                        jsonKey:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The key of a JSON file that holds the rows.
+                        subset:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The configuration of a Hub data set, or the subfolder of a folder.
+                        split:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The split of a Hub data set or folder; `train` when unset.
+                        revision:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The branch, tag or commit of a Hub data set.
+                        limit:
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                          description: Read only the first rows, counted before validation and hold-out.
+                        columns:
+                          properties:
+                            prompt:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with the prompt.
+                            completion:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with the answer.
+                            system:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with the system prompt.
+                            messages:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with an OpenAI or ShareGPT conversation.
+                            tools:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with tool definitions.
+                            text:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with plain text.
+                            inputIds:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with token ids.
+                            labels:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: 'The column with labels for the token ids: -100 where not trained, not shifted.'
+                          type: object
+                          description: Your names for the columns, where they are not recognised.
+                          x-kubernetes-validations:
+                          - rule: '[has(self.prompt) || has(self.completion), has(self.messages), has(self.text), has(self.inputIds)
+                              || has(self.labels)].filter(x, x).size() <= 1'
+                            message: 'name the columns of one shape: prompt and completion, messages, text, or inputIds and
+                              labels'
+                        template:
+                          properties:
+                            system:
+                              maxLength: 65536
+                              minLength: 1
+                              type: string
+                              description: Renders the system prompt.
+                            prompt:
+                              maxLength: 65536
+                              minLength: 1
+                              type: string
+                              description: Renders the prompt.
+                            completion:
+                              maxLength: 65536
+                              minLength: 1
+                              type: string
+                              description: Renders the answer.
+                            text:
+                              maxLength: 65536
+                              minLength: 1
+                              type: string
+                              description: Renders the whole text, instead of the three above.
+                          type: object
+                          description: Sandboxed Jinja over a row, which sees each column as a variable.
+                          x-kubernetes-validations:
+                          - rule: 'has(self.text) ? !has(self.system) && !has(self.prompt) && !has(self.completion) : has(self.prompt)
+                              && has(self.completion)'
+                            message: set prompt and completion (and optionally system), or text alone
+                        responseMarker:
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                          description: In text rows, the response follows the last occurrence of this string.
+                        chat:
+                          description: 'Whether to wrap prompt and completion in the chat template; `auto` does if there is
+                            one. Default: auto.'
+                          enum:
+                          - auto
+                          - always
+                          - never
+                          type: string
+                        trainOn:
+                          description: 'The tokens that count in the loss; `auto` means the responses, or all of an unmarked
+                            text. Default: auto.'
+                          enum:
+                          - auto
+                          - responses
+                          - lastResponse
+                          - all
+                          type: string
+                        maxPromptLength:
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                          description: Keep this many tokens of each prompt or user turn, before chat wrapping.
+                        maxCompletionLength:
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                          description: Keep this many tokens of each answer. An answer that is cut gets no end token.
+                        onTooLong:
+                          description: 'For rows over `training.maxLength`; `auto` splits plain text and truncates the rest.
+                            Default: auto.'
+                          enum:
+                          - auto
+                          - truncate
+                          - split
+                          - skip
+                          - fail
+                          type: string
+                        onInvalid:
+                          description: 'For rows that cannot be read. Default: fail.'
+                          enum:
+                          - fail
+                          - skip
+                          type: string
+                      required:
+                      - uri
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: '!has(self.template) || !has(self.columns) || !(has(self.columns.prompt) || has(self.columns.completion)
+                          || has(self.columns.system) || has(self.columns.messages) || has(self.columns.tools) || has(self.columns.text)
+                          || has(self.columns.inputIds) || has(self.columns.labels))'
+                        message: set template or columns, not both
+                      - rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
+                        message: revision needs an hf:// uri
+                    maxItems: 32
+                    type: array
+                  everySteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Ten times a run when unset. There is always one before the first step and one after the last.
+                  keepBest:
+                    description: 'Ship the adapter with the lowest evaluation loss instead of the last. Default: false.'
+                    type: boolean
+                  patience:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Stop after this many evaluations without improvement.
+                type: object
+                description: Loss on data that is not trained on.
+                x-kubernetes-validations:
+                - rule: '!(has(self.fraction) && has(self.datasets) && size(self.datasets) > 0)'
+                  message: set fraction or datasets, not both
+                - rule: has(self.fraction) || (has(self.datasets) && size(self.datasets) > 0) || !(has(self.everySteps) ||
+                    has(self.patience) || (has(self.keepBest) && self.keepBest))
+                  message: everySteps, keepBest and patience need fraction or datasets
+              lora:
+                properties:
+                  rank:
+                    description: 'The rank of each adapter. Default: 16.'
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                  alpha:
+                    description: 'Adapters are scaled by `alpha / rank`. Default: 32.'
+                    type: number
+                    exclusiveMinimum: true
+                    minimum: 0
+                  dropout:
+                    description: 'Dropout on the adapters'' input. Default: 0.'
+                    type: number
+                    minimum: 0
+                    exclusiveMaximum: true
+                    maximum: 1
+                  targetModules:
+                    description: 'Ends of module names; each must match. `all-linear` leaves out the head, vision towers,
+                      routers and experts. Default: [all-linear].'
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 1024
+                    minItems: 1
+                    type: array
+                  modulesToSave:
+                    description: Modules to train in full, such as `embed_tokens` and `lm_head`.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                type: object
+                description: The adapters.
+              training:
+                properties:
+                  epochs:
+                    description: 'May be fractional. An epoch''s last partial batch is kept. Default: 1.'
+                    type: number
+                    maximum: 100000
+                    exclusiveMinimum: true
+                    minimum: 0
+                  maxSteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: The number of optimizer steps, instead of `epochs`.
+                  batchSize:
+                    description: 'Examples in an optimizer step, over all GPUs. Default: 16.'
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxLength:
+                    description: 'The most tokens in an example. The model''s own limit applies where it is lower. Default:
+                      2048.'
+                    maximum: 2147483647
+                    minimum: 2
+                    type: integer
+                  learningRate:
+                    description: 'The peak learning rate. Default: 0.0002.'
+                    type: number
+                    maximum: 1000
+                    exclusiveMinimum: true
+                    minimum: 0
+                  scheduler:
+                    description: 'What the learning rate does after the warm-up. Default: cosine.'
+                    enum:
+                    - cosine
+                    - linear
+                    - constant
+                    type: string
+                  warmupRatio:
+                    description: 'The share of the steps over which the rate rises from zero. Default: 0.03.'
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                  warmupSteps:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: The same as a number of steps, instead of `warmupRatio`.
+                  weightDecay:
+                    description: 'AdamW''s decay, applied to matrices only. Default: 0.'
+                    type: number
+                    minimum: 0
+                  maxGradNorm:
+                    description: 'Gradients are clipped to this norm; 0 switches clipping off. Default: 1.'
+                    type: number
+                    minimum: 0
+                  optimizer:
+                    description: 'The 8-bit ones keep their state in a quarter of the memory. Default: adamw.'
+                    enum:
+                    - adamw
+                    - adamw8bit
+                    - pagedAdamw8bit
+                    type: string
+                  seed:
+                    description: 'Seeds the adapters'' first values, the data order, the hold-out and dropout. Default: 42.'
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                type: object
+                description: The optimization.
+                x-kubernetes-validations:
+                - rule: '!(has(self.epochs) && has(self.maxSteps))'
+                  message: set epochs or maxSteps, not both
+                - rule: '!(has(self.warmupRatio) && has(self.warmupSteps))'
+                  message: set warmupRatio or warmupSteps, not both
+              output:
+                properties:
+                  uri:
+                    description: Each run gets a folder under this one.
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    pattern: ^((s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                required:
+                - uri
+                type: object
+                description: Where results go.
+              resources:
+                properties:
+                  gpus:
+                    description: 'GPUs on each node; 0 trains on the CPU. Default: 1.'
+                    maximum: 64
+                    minimum: 0
+                    type: integer
+                  gpuResourceName:
+                    description: 'The name under which nodes advertise their GPUs. Default: nvidia.com/gpu.'
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  cpu:
+                    minimum: 0
+                    pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
+                    x-kubernetes-int-or-string: true
+                    description: The training pod's CPU request.
+                  memory:
+                    minimum: 0
+                    pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
+                    x-kubernetes-int-or-string: true
+                    description: The training pod's memory request and limit.
+                type: object
+                description: What training runs on.
+              helperPods:
+                properties:
+                  cpu:
+                    minimum: 0
+                    pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
+                    x-kubernetes-int-or-string: true
+                    description: Their CPU request; 500m when unset.
+                  memory:
+                    minimum: 0
+                    pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
+                    x-kubernetes-int-or-string: true
+                    description: Their memory request and limit; when unset, a request of 1Gi and no limit.
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: Labels of the nodes that may run them.
+                    type: object
+                type: object
+                description: The pods that need no GPU, such as the check's.
+              runtime:
+                properties:
+                  activationCheckpointing:
+                    description: 'Recompute activations in the backward pass to save memory; `auto` does when they would not
+                      fit. Default: auto.'
+                    enum:
+                    - auto
+                    - always
+                    - never
+                    type: string
+                  microBatchTokens:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: The most tokens in one forward pass; a longer example gets a pass of its own. Chosen for
+                      you when unset.
+                type: object
+                description: How a step is computed. These change results by rounding and the dropout draw only.
+              tracking:
+                properties:
+                  logEverySteps:
+                    description: 'How often a line is logged. `metrics.jsonl` has every step. Default: 10.'
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                type: object
+                description: Logging.
+              pod:
+                properties:
+                  image:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A trainer image to use for every stage instead of the operator's.
+                  imagePullPolicy:
+                    enum:
+                    - Always
+                    - IfNotPresent
+                    - Never
+                    type: string
+                    description: As in a container.
+                  imagePullSecrets:
+                    description: As in a pod.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  env:
+                    description: As in a container.
+                    items:
+                      properties:
+                        name:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        value:
+                          type: string
+                        valueFrom:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    type: array
+                  envFrom:
+                    description: As in a container; the usual place for storage and Hub credentials.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  serviceAccountName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: For workload identity. Its Kubernetes API token is not mounted.
+                  securityContext:
+                    properties:
+                      runAsUser:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      runAsGroup:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                      runAsNonRoot:
+                        type: boolean
+                        enum:
+                        - true
+                      fsGroup:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                      fsGroupChangePolicy:
+                        enum:
+                        - Always
+                        - OnRootMismatch
+                        type: string
+                      supplementalGroups:
+                        items:
+                          maximum: 2147483647
+                          minimum: 0
+                          type: integer
+                        type: array
+                      seLinuxOptions:
+                        additionalProperties:
+                          type: string
+                        type: object
+                      seccompProfile:
+                        properties:
+                          type:
+                            enum:
+                            - RuntimeDefault
+                            - Localhost
+                            type: string
+                          localhostProfile:
+                            type: string
+                        required:
+                        - type
+                        type: object
+                    type: object
+                    description: Laid over the default, which is user, group and `fsGroup` 65532 with the runtime's seccomp
+                      profile.
+                  tolerations:
+                    description: As in a pod.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  priorityClassName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: As in a pod.
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Added to the pods.
+                    type: object
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: Added to the pods.
+                    type: object
+                  volumes:
+                    description: As in a pod, of the types that the `restricted` level allows.
+                    items:
+                      properties:
+                        name:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        configMap:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        csi:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        downwardAPI:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        emptyDir:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        ephemeral:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        persistentVolumeClaim:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        projected:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        secret:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: '[has(self.configMap), has(self.csi), has(self.downwardAPI), has(self.emptyDir), has(self.ephemeral),
+                          has(self.persistentVolumeClaim), has(self.projected), has(self.secret)].filter(x, x).size() == 1'
+                        message: a volume has exactly one of configMap, csi, downwardAPI, emptyDir, ephemeral, persistentVolumeClaim,
+                          projected, secret
+                    maxItems: 64
+                    type: array
+                  volumeMounts:
+                    description: As in a container. A mount at `/tmp` replaces the scratch volume that holds downloads.
+                    items:
+                      properties:
+                        name:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        mountPath:
+                          pattern: ^/
+                          type: string
+                        readOnly:
+                          type: boolean
+                        subPath:
+                          type: string
+                        subPathExpr:
+                          type: string
+                      required:
+                      - name
+                      - mountPath
+                      type: object
+                    maxItems: 64
+                    type: array
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: Training only. As in a pod.
+                    type: object
+                  affinity:
+                    type: object
+                    description: Training only. As in a pod.
+                    x-kubernetes-preserve-unknown-fields: true
+                  runtimeClassName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: Training only. As in a pod.
+                  schedulerName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: Training only. As in a pod.
+                  terminationGracePeriodSeconds:
+                    description: 'Training only. As in a pod. Default: 120.'
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                type: object
+                description: Settings for the job's pods.
+              maxRetries:
+                description: 'How often a crashed stage is tried again. Preemption and eviction do not count. Default: 3.'
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+            required:
+            - model
+            - datasets
+            - output
+            type: object
+          status:
+            properties:
+              observedGeneration:
+                description: 'The generation of the spec that this status describes. Default: -1.'
+                type: integer
+              lastHandledRequestedAt:
+                type: string
+                description: The last value of the `lorakeet.dev/requestedAt` annotation that was acted on.
+              phase:
+                enum:
+                - Checking
+                - Pending
+                - Running
+                - Exporting
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+                description: Where the job is.
+              conditions:
+                description: '`Ready`, `Reconciling` and `Stalled` for GitOps tools; `Succeeded` and `Failed` for `kubectl
+                  wait`.'
+                items:
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              runId:
+                type: string
+                description: The run's folder under `output.uri`.
+              data:
+                properties:
+                  examples:
+                    description: 'Training examples. Default: 0.'
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  tokens:
+                    description: 'Their tokens. Default: 0.'
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  targetTokens:
+                    description: 'Those of their tokens that count in the loss. Default: 0.'
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  truncated:
+                    description: 'Rows that were cut short, evaluation rows included. Default: 0.'
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  skipped:
+                    description: 'Rows that were left out, evaluation rows included. Default: 0.'
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  evalExamples:
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                    description: Evaluation examples.
+                type: object
+                description: What the check found.
+              progress:
+                properties:
+                  step:
+                    description: Optimizer steps done.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  totalSteps:
+                    description: Optimizer steps planned.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  percent:
+                    description: 'The share of the steps that is done. Default: 0.'
+                    maximum: 100
+                    minimum: 0
+                    type: integer
+                  epoch:
+                    type: number
+                    description: Passes over the data so far.
+                  loss:
+                    type: number
+                    description: The last step's loss.
+                  evalLoss:
+                    type: number
+                    description: The last evaluation's loss; at the end, that of the shipped adapter.
+                  tokensPerSecond:
+                    type: number
+                    description: Over recent steps. No padding is counted.
+                  secondsRemaining:
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                    description: At the recent speed.
+                  updatedAt:
+                    format: date-time
+                    type: string
+                    description: When the trainer measured this.
+                  summary:
+                    maxLength: 64
+                    type: string
+                    description: Steps and percentage, for `kubectl get`.
+                  timeLeft:
+                    maxLength: 64
+                    type: string
+                    description: '`secondsRemaining`, for `kubectl get`.'
+                required:
+                - step
+                - totalSteps
+                type: object
+                description: How far training is.
+              adapter:
+                properties:
+                  uri:
+                    description: The folder with the PEFT adapter.
+                    type: string
+                  sha256:
+                    description: The digest of its `adapter_model.safetensors`.
+                    pattern: ^[0-9a-f]{64}$
+                    type: string
+                required:
+                - uri
+                - sha256
+                type: object
+                description: The last finished adapter.
+              restarts:
+                description: 'How often a stage was started again, for any cause. Default: 0.'
+                type: integer
+              startTime:
+                format: date-time
+                type: string
+                description: When work on the current request began.
+              completionTime:
+                format: date-time
+                type: string
+                description: When it succeeded or failed.
+              ledger:
+                description: The operator's own records. Not an interface.
+                properties:
+                  checked:
+                    type: string
+                    description: A hash of the request whose check passed.
+                  settled:
+                    additionalProperties:
+                      type: integer
+                    description: For each stage, how many of its Jobs have ended and been accounted for.
+                    type: object
+                  retries:
+                    description: 'Crashes that count against `maxRetries`. Default: 0.'
+                    type: integer
+                  setbacks:
+                    description: 'Attempts in a row that ended without progress; they set the back-off. Default: 0.'
+                    type: integer
+                  notBefore:
+                    format: date-time
+                    type: string
+                    description: When the back-off ends.
+                type: object
+            type: object
+            default:
+              observedGeneration: -1
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63
+          message: metadata.name may have at most 63 characters
+{{- end }}

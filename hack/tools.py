@@ -1,0 +1,37 @@
+"""Installs the programs that tests need into .tools/, from conda-forge. Needs neither root nor conda.
+
+Usage: python -m hack.tools GROUP, which prints the folder that holds the group's programs.
+"""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import rattler
+
+ROOT = Path(__file__).parent.parent / ".tools"
+GROUPS = {
+    "test": ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "kubernetes-helm=4", "seaweedfs=4.18"],
+    "node": ["kubernetes-node=1.34", "coredns"],
+    "kind": ["kubernetes-kind=0.31"],
+    "lint": ["actionlint=1.7", "shellcheck=0.11"],
+}
+
+
+def programs(group: str) -> Path:
+    prefix, specs = ROOT / group, GROUPS[group]
+    stamp = prefix / "installed.txt"
+    if not stamp.exists() or stamp.read_text() != str(specs):
+        asyncio.run(_install(specs, prefix))
+        stamp.write_text(str(specs))
+    return prefix / "bin"
+
+
+async def _install(specs: list[str], prefix: Path) -> None:
+    print(f"fetching {', '.join(specs)}", file=sys.stderr)
+    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, prefix, show_progress=False)
+
+
+if __name__ == "__main__":
+    print(programs(sys.argv[1]))
