@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
@@ -88,6 +89,18 @@ def _quantity_text(value: Any) -> Any:
     if isinstance(value, float):
         raise ValueError(f'a fraction must be quoted, as in "{value}"')
     return str(value) if type(value) is int else value
+
+
+def quantity_value(quantity: str) -> float:
+    number = quantity.rstrip("mkKMGTPi")
+    suffix = quantity[len(number) :]
+    power = -1 if suffix == "m" else " KMGTP".index(suffix[:1].upper() or " ")
+    return float(number) * (1024.0 if suffix.endswith("i") else 1000.0) ** power
+
+
+def as_quantity(size: float) -> str:
+    """Bytes, rounded up to something that reads well."""
+    return f"{math.ceil(size / 2**30)}Gi" if size >= 10 * 2**30 else f"{math.ceil(size / 2**20)}Mi"
 
 
 _QUANTITY = r"^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$"

@@ -6,7 +6,7 @@ from pydantic import Field
 from pydantic.alias_generators import to_camel
 
 from lorakeet.base import Count, Name, Number, Rule, SpecModel
-from lorakeet.uris import DataUri
+from lorakeet.uris import REVISION_NEEDS_HUB, DataUri
 
 Jinja = Annotated[str, Field(min_length=1, max_length=65536)]
 Token = Annotated[str, Field(min_length=1, max_length=256)]
@@ -114,11 +114,7 @@ class Dataset(SpecModel):
             lambda d: not (d.template and d.columns.model_fields_set),
             "set template or columns, not both",
         ),
-        Rule(
-            "!has(self.revision) || self.uri.startsWith('hf://')",
-            lambda d: not d.revision or d.uri.startswith("hf://"),
-            "revision needs an hf:// uri",
-        ),
+        REVISION_NEEDS_HUB,
     )
 
 

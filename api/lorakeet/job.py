@@ -4,11 +4,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from lorakeet.base import Json, Model, SpecModel, Whole
+from lorakeet.base import Count, Json, Model, SpecModel, Whole
 from lorakeet.data import Dataset, Evaluation, Tokenizer
-from lorakeet.operating import HelperPods, Output, Resources, Runtime, Tracking
+from lorakeet.operating import Checkpointing, HelperPods, Output, Resources, Runtime, Tracking
 from lorakeet.pod import Pod
-from lorakeet.recipe import BaseModelSpec, Lora, Training
+from lorakeet.recipe import BaseModelSpec, Lora, Pretrained, Training
 
 GROUP = "lorakeet.dev"
 VERSION = "v1alpha1"
@@ -41,19 +41,30 @@ class Spec(SpecModel):
     """The pods that need no GPU, such as the check's."""
     runtime: Runtime = Runtime()
     """How a step is computed. These change results by rounding and the dropout draw only."""
+    checkpoint: Checkpointing = Checkpointing()
+    """When training is saved, besides on every graceful stop."""
     tracking: Tracking = Tracking()
     """Logging."""
     pod: Pod = Pod()
     """Settings for the job's pods."""
+    suspend: bool = False
+    """Checkpoint and release the GPUs, until this is false again."""
+    pause_at_step: Count | None = None
+    """Checkpoint and suspend after this step, on the full run's schedule. Raise or remove it to go on."""
     max_retries: Whole = 3
-    """How often a crashed stage is tried again. Preemption and eviction do not count."""
+    """How often a crashed stage is tried again. Preemption, eviction and suspension do not count."""
+    active_deadline_seconds: Count | None = None
+    """A limit on the pods' running time over all attempts. Queueing and suspension do not count."""
+    ttl_seconds_after_finished: Whole | None = None
+    """When to remove a finished job's Jobs and pods. The FineTuneJob stays."""
 
     def recipe(self) -> Json:
         """The recipe fields that differ from their defaults, so that a new field changes no hash."""
         return self.dump(include=RECIPE_FIELDS, exclude_defaults=True)
 
     def input_uris(self) -> list[str]:
-        return [self.model.uri, *(dataset.uri for dataset in [*self.datasets, *self.evaluation.datasets])]
+        sources = [self.model, self.lora.init_from, *self.datasets, *self.evaluation.datasets]
+        return [source.uri for source in sources if isinstance(source, Pretrained | Dataset)]
 
 
 class Metadata(Model):

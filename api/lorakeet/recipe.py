@@ -4,32 +4,31 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from lorakeet.base import Count, Name, Number, Rule, SpecModel, Whole, exclusive
-from lorakeet.uris import ModelUri
+from lorakeet.base import Count, Name, Number, SpecModel, Whole, exclusive
+from lorakeet.uris import REVISION_NEEDS_HUB, ModelUri
 
 Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
 
 
-class BaseModelSpec(SpecModel):
+class Pretrained(SpecModel):
     uri: ModelUri
-    """A Hub model, or a folder with `config.json`, safetensors weights and a tokenizer."""
+    """A Hub repository, or a folder as `save_pretrained` writes it, with safetensors weights."""
     revision: Name | None = None
-    """The branch, tag or commit of a Hub model."""
+    """The branch, tag or commit of a Hub repository."""
+
+    rules = (REVISION_NEEDS_HUB,)
+
+
+class BaseModelSpec(Pretrained):
     quantization: Literal["none", "int8", "nf4"] = "none"
     """How the frozen weights are stored while training; `nf4` is QLoRA."""
     double_quantization: bool = True
     """With `nf4`, also quantize the quantization constants."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The compute type. `auto` is bfloat16 where the hardware has it, else float16 on a GPU and float32 on a CPU."""
-
-    rules = (
-        Rule(
-            "!has(self.revision) || self.uri.startsWith('hf://')",
-            lambda m: not m.revision or m.uri.startswith("hf://"),
-            "revision needs an hf:// uri",
-        ),
-    )
+    trust_remote_code: bool = False
+    """Allow the Python files that come with the model to run, with the pod's credentials."""
 
 
 class Lora(SpecModel):
@@ -43,6 +42,12 @@ class Lora(SpecModel):
     """Ends of module names; each must match. `all-linear` leaves out the head, vision towers, routers and experts."""
     modules_to_save: list[Name] = Field(default=[], max_length=64)
     """Modules to train in full, such as `embed_tokens` and `lm_head`."""
+    rs_lora: bool = False
+    """Scale by `alpha / sqrt(rank)` instead."""
+    dora: bool = False
+    """Also learn a magnitude for each output (DoRA)."""
+    init_from: Pretrained | None = None
+    """An adapter to continue from. Fields above that you leave unset are taken from it, except `dropout`."""
 
 
 class Training(SpecModel):

@@ -9,22 +9,32 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError
 
-from lorakeet.base import Model
+from lorakeet.base import Model, as_quantity
 from lorakeet.errors import Reason
-from lorakeet.job import FineTuneJob
-from lorakeet.status import DataCounts, Progress, Sha256
+from lorakeet.job import FineTuneJob, Spec
+from lorakeet.memory import Footprint
+from lorakeet.placement import estimate
+from lorakeet.status import Adapter, Checkpoint, DataCounts, Estimate, Progress, Sha256, Status, Tally
+from lorakeet.uris import join_uri
 
 Stage = Literal["check", "train"]
 TASK_VARIABLE = "LORAKEET_TASK"
 REPORT_PREFIX = "lorakeet-report: "
 TERMINATION_MESSAGE_BYTES = 4096  # the kubelet keeps no more
 MAX_NOTICES = 8
+EXIT_INTERRUPTED = 75  # stopped on request, with everything saved
+EXIT_PEER_LOST = 76  # another rank went away; its own exit says why
 
 RunHash = Annotated[str, Field(pattern="^[0-9a-f]{8}$")]
 
 
 def run_id(name: str, run_hash: str) -> str:
     return f"{name}-{run_hash}"
+
+
+def estimate_for(spec: Spec, footprint: Footprint) -> Estimate:
+    gpu, host = estimate(spec, footprint)
+    return Estimate(gpu_memory=as_quantity(gpu) if gpu else None, host_memory=as_quantity(host))
 
 
 class Task(Model):
@@ -39,6 +49,15 @@ class Notice(Model):
     message: str = Field(max_length=1000)
 
 
+class Saved(Model):
+    step: Tally
+    attempt: Tally
+
+    @property
+    def folder(self) -> str:
+        return f"checkpoints/step-{self.step}-{self.attempt}"
+
+
 class Report(Model):
     """A stage's whole state. The last one is its outcome."""
 
@@ -46,10 +65,25 @@ class Report(Model):
     notices: list[Notice] = Field(default=[], max_length=MAX_NOTICES)
     run_hash: RunHash | None = None
     data: DataCounts | None = None
+    footprint: Footprint | None = None
+    checkpoint: Saved | None = None
     progress: Progress | None = None
     adapter_sha256: Sha256 | None = None
     failure: Reason | None = None
     message: str | None = Field(default=None, max_length=TERMINATION_MESSAGE_BYTES)
+
+    def record(self, status: Status, name: str, output_uri: str) -> None:
+        """Copies what this report knows into the status. URIs are built from the spec, never taken from the pod."""
+        if self.run_hash:
+            status.run_id = run_id(name, self.run_hash)
+        status.data = self.data or status.data
+        status.progress = self.progress or status.progress
+        folder = join_uri(output_uri, status.run_id or "")
+        if self.checkpoint:
+            status.checkpoint = Checkpoint(step=self.checkpoint.step, uri=join_uri(folder, self.checkpoint.folder))
+        if self.adapter_sha256:
+            status.adapter = Adapter(uri=join_uri(folder, "adapter"), sha256=self.adapter_sha256)
+            status.checkpoint = None
 
     def to_json(self) -> str:
         return self.model_dump_json(by_alias=True, exclude_none=True)

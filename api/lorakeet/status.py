@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from lorakeet.base import Model
+from lorakeet.memory import Footprint
 
 Phase = Literal["Checking", "Pending", "Running", "Exporting", "Suspended", "Succeeded", "Failed"]
 Tally = Annotated[int, Field(ge=0, le=2**53)]
@@ -62,6 +63,20 @@ class Progress(Model):
     """`secondsRemaining`, for `kubectl get`."""
 
 
+class Estimate(Model):
+    gpu_memory: str | None = None
+    """The least that each GPU needs. Training uses more where there is more, to go faster."""
+    host_memory: str
+    """For each training pod."""
+
+
+class Checkpoint(Model):
+    step: int
+    """A lower bound: resuming asks the store."""
+    uri: str
+    """Its folder."""
+
+
 class Adapter(Model):
     uri: str
     """The folder with the PEFT adapter."""
@@ -70,18 +85,34 @@ class Adapter(Model):
 
 
 class Ledger(Model):
-    """What the operator must remember between passes."""
+    """What the operator must remember between passes. A request is a recipe, an output and a `requestedAt`."""
 
+    request: str | None = None
+    """A hash of the current request."""
     checked: str | None = None
-    """A hash of the request whose check passed."""
+    """That of the last request whose check passed."""
+    finished: str | None = None
+    """That of the last request whose run finished."""
+    output_uri: str | None = None
+    """Of the checked request."""
+    footprint: Footprint | None = None
+    """What the estimate is computed from."""
     settled: dict[str, int] = Field(default={})
     """For each stage, how many of its Jobs have ended and been accounted for."""
-    retries: int = 0
-    """Crashes that count against `maxRetries`."""
+    crashes: dict[str, int] = Field(default={})
+    """For each stage, those that count against `maxRetries`."""
     setbacks: int = 0
     """Attempts in a row that ended without progress; they set the back-off."""
     not_before: datetime | None = None
     """When the back-off ends."""
+    last_setback: str | None = None
+    """Why the last attempt ended."""
+    running_seconds: int = 0
+    """Of the pods that have ended."""
+    running_since: datetime | None = None
+    """When the pods that run now started."""
+    notices: list[str] = Field(default=[])
+    """The reasons of the warnings that have been made Events."""
 
 
 class Status(Model):
@@ -97,6 +128,10 @@ class Status(Model):
     """The run's folder under `output.uri`."""
     data: DataCounts | None = None
     """What the check found."""
+    estimate: Estimate | None = None
+    """The memory that training needs."""
+    checkpoint: Checkpoint | None = None
+    """The last checkpoint that was reported."""
     progress: Progress | None = None
     """How far training is."""
     adapter: Adapter | None = None

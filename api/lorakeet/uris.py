@@ -6,8 +6,15 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
+from lorakeet.base import Rule
+
 PVC_ROOT = PurePosixPath("/mnt/lorakeet/pvc")
 STORE_SCHEMES = ("s3", "gs", "az", "pvc")
+REVISION_NEEDS_HUB = Rule(
+    "!has(self.revision) || self.uri.startsWith('hf://')",
+    lambda source: not source.revision or source.uri.startswith("hf://"),
+    "revision needs an hf:// uri",
+)
 
 
 def _uri_type(*schemes: str) -> tuple[Any, ...]:
@@ -27,7 +34,9 @@ def _uri_type(*schemes: str) -> tuple[Any, ...]:
     return Field(min_length=1, max_length=4096, json_schema_extra=extra), AfterValidator(check)
 
 
-_MODEL, _DATA, _OUTPUT = _uri_type("hf", *STORE_SCHEMES), _uri_type("hf", "https", *STORE_SCHEMES), _uri_type(*STORE_SCHEMES)
+_MODEL = _uri_type("hf", *STORE_SCHEMES)
+_DATA = _uri_type("hf", "https", *STORE_SCHEMES)
+_OUTPUT = _uri_type(*STORE_SCHEMES)
 ModelUri = Annotated[str, _MODEL[0], _MODEL[1]]
 DataUri = Annotated[str, _DATA[0], _DATA[1]]
 OutputUri = Annotated[str, _OUTPUT[0], _OUTPUT[1]]

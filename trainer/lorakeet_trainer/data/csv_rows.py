@@ -1,0 +1,83 @@
+"""Streams the rows of a CSV or TSV file as spreadsheets and people save them. Every cell stays text."""
+
+import csv
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from lorakeet_trainer.data.example import BadFile, BadRow
+from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, folded
+
+_SEPARATORS = ",;\t|"
+_HEADER_LINES = 20  # how far down the header may be, below a title and notes
+
+csv.field_size_limit(MAX_ROW_CHARACTERS)
+
+
+def csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> Iterator[tuple[int, Any]]:
+    top = list(itertools.islice(lines, _HEADER_LINES))
+    if not (found := _find_header(top, is_header)):
+        return
+    index, separator, names = found
+    named = [folded(name) for name in names if name]
+    if repeated := [name for name in names if named.count(folded(name)) > 1]:
+        raise BadFile(index + 1, f"the column {repeated[0]!r} appears twice; rename one")
+    # `a, "b, c"`: where the header has a space after each separator, those spaces are layout and not text.
+    spaced = separator != "\t" and len(names) > 1 and top[index].count(separator + " ") >= len(names) - 1
+    body = itertools.chain(top[index + 1 :], lines)
+    reader = csv.reader(body, delimiter=separator, strict=True, skipinitialspace=spaced)
+    header = [folded(name) for name in names]
+    while True:
+        line = index + 2 + reader.line_num
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            quoting = 'a quoted cell is not closed properly; put the cell in quotes and double each " inside it'
+            raise BadFile(line, TOO_LARGE if "field limit" in str(error) else quoting) from None
+        if cells is None:
+            return
+        # Joined files repeat their header.
+        repeats = len(names) > 1 and [folded(cell.removeprefix("\ufeff")) for cell in cells] == header
+        if any(map(str.strip, cells)) and not repeats:
+            yield line, _row(names, cells, separator)
+
+
+def _row(names: list[str], cells: list[str], separator: str) -> dict[str, str] | BadRow:
+    # Spreadsheets pad lines with empty cells, and pandas writes its index under an empty name on the left.
+    width = max(position for position, name in enumerate(names, start=1) if name)
+    if len(cells) < width or any(map(str.strip, cells[width:])):
+        return BadRow(
+            f"the row has {len(cells)} cells and the header has {width}; "
+            f"give every column a cell, and put quotes around cells that hold {separator!r} or a line break"
+        )
+    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]] | None:
+    """The widest line whose names are usable. Failing that, the likeliest, so that an error can list its names."""
+    stated = re.fullmatch(r'"?sep=(.)"?\n', top[0]) if top else None  # Excel's way to state the separator
+    usable, others = [], []
+    for index, line in enumerate(top):
+        for separator in stated[1] if stated else _SEPARATORS:
+            with suppress(csv.Error):
+                names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+                if any(names) and not (stated and index == 0):
+                    (usable if is_header([n for n in names if n]) else others).append((index, separator, names))
+
+    def width(candidate: tuple[int, str, list[str]]) -> int:
+        return sum(map(bool, candidate[2]))
+
+    if usable:
+        best = max(usable, key=width)
+        # A title such as "Text" is a usable header on its own. The real one is the wider line of short names below.
+        below = [c for c in others if c[0] > best[0] and _short_names(c[2])]
+        hidden = [c for c in below if c[0] == below[0][0] and 1 == width(best) < width(c) == len(best[2])]
+        return hidden[0] if hidden else best
+    plausible = [c for c in others if width(c) > 1 and _short_names(c[2])]
+    return next(iter(plausible or others), None)
+
+
+def _short_names(names: list[str]) -> bool:
+    return all(len(name) <= 40 and len(name.split()) <= 3 for name in names)

@@ -1,0 +1,186 @@
+"""Turns examples into token ids and a mask of the targets."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from lorakeet.base import Json
+from lorakeet.data import Dataset
+from lorakeet_trainer.data.example import BadRow, Example
+from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE
+from lorakeet_trainer.data.vocabulary import Vocabulary
+
+
+@dataclass(slots=True)
+class Draft:
+    """An example as text. Drafts are tokenized many at a time, on all cores."""
+
+    example: Example
+    text: str = ""
+    spans: list[tuple[int, int]] = field(default_factory=list)  # of the targets, in characters
+    bos: bool = False  # whether to start with the BOS token
+    eos: bool = False  # whether to append the EOS token
+    shortened: bool = False
+
+
+@dataclass(slots=True)
+class Tokens:
+    ids: list[int]
+    mask: bytearray  # 1 for a target. The first token never is one, as nothing predicts it.
+
+
+class Encoder:
+    """For one data set."""
+
+    def __init__(self, vocabulary: Vocabulary, dataset: Dataset, notify: Callable[[str, str], None]) -> None:
+        self._vocabulary, self._dataset, self._notify = vocabulary, dataset, notify
+        self._caps = {"user": dataset.max_prompt_length, "assistant": dataset.max_completion_length}
+
+    def draft(self, example: Example) -> Draft:
+        if self._dataset.response_marker and example.kind != "text":
+            raise BadRow("`responseMarker` is for text rows, and this is not one; remove it, or name `columns.text`")
+        if example.kind == "tokens":
+            self._check_ids(example)
+            return Draft(example)
+        texts = [example.text, *(message["content"] for message in example.messages)]
+        if sum(map(len, texts)) > MAX_ROW_CHARACTERS:
+            raise BadRow(TOO_LARGE)
+        for text in texts:
+            _check_characters(text)
+        draft = self._text(example) if example.kind == "text" else self._messages(example)
+        _check_characters(draft.text)
+        if self._dataset.train_on == "all" and draft.spans:
+            draft.spans = [(0, len(draft.text))]
+        elif self._dataset.train_on == "lastResponse":
+            draft.spans = draft.spans[-1:]
+        return draft
+
+    def encode(self, drafts: list[Draft]) -> list[Tokens]:
+        """The one place where ids and masks are made."""
+        encodings = self._vocabulary.backend.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
+        results = []
+        for draft, encoding in zip(drafts, encodings, strict=True):
+            tokens = self._given(draft.example) if draft.example.kind == "tokens" else self._found(draft, encoding)
+            if tokens.mask:
+                tokens.mask[0] = 0
+            results.append(tokens)
+        return results
+
+    def _found(self, draft: Draft, encoding: Any) -> Tokens:
+        ids, vocabulary = encoding.ids, self._vocabulary
+        mask, positions, where = bytearray(len(ids)), range(len(ids)), encoding.token_to_chars
+        # A token that straddles an edge, such as " yes" after "Answer: ", is a target.
+        for start, end in draft.spans:
+            first = bisect_right(positions, start, key=lambda at: where(at)[1]) if start else 0
+            last = bisect_left(positions, end, key=lambda at: where(at)[0]) if end < len(draft.text) else len(ids)
+            mask[first:last] = b"\1" * max(last - first, 0)
+        while len(ids) > 1 and ids[0] == ids[1] == vocabulary.bos_id:
+            del ids[0], mask[0]
+        if draft.bos and ids[:1] != [vocabulary.bos_id]:
+            ids.insert(0, vocabulary.bos_id)
+            mask.insert(0, 0)
+        if draft.eos and draft.spans and ids[-1:] != [vocabulary.eos_id]:
+            ids.append(vocabulary.eos_id)
+            mask.append(1)
+        return Tokens(ids, mask)
+
+    def _given(self, example: Example) -> Tokens:
+        everything = example.trained is None or self._dataset.train_on == "all"
+        mask = bytearray(b"\1" * len(example.ids) if everything else example.trained or b"")
+        if self._dataset.train_on == "lastResponse":
+            start = mask.rfind(0, 0, max(mask.rfind(1), 0)) + 1
+            mask[:start] = bytes(start)
+        return Tokens(example.ids, mask)
+
+    def _check_ids(self, example: Example) -> None:
+        self._require_parts("rows of token ids", has_response=example.trained is not None)
+        size = self._vocabulary.size
+        if example.ids and not 0 <= min(example.ids) <= max(example.ids) < size:
+            stray = next(token for token in example.ids if not 0 <= token < size)
+            raise BadRow(
+                f"the token id {stray} is outside the model's {size} tokens; tokenize with this model's tokenizer"
+            )
+
+    def _require_parts(self, rows: str, has_response: bool = False) -> None:
+        if any(self._caps.values()):
+            raise BadRow(f"maxPromptLength and maxCompletionLength do not apply to {rows}; use training.maxLength")
+        if self._dataset.train_on in ("responses", "lastResponse") and not has_response:
+            raise BadRow(f"{rows} have no response here; add `responseMarker` or labels, or set `trainOn: all`")
+
+    def _head(self, text: str, role: str) -> str:
+        cap = self._caps.get(role)
+        if not cap or len(encoding := self._vocabulary.backend.encode(text, add_special_tokens=False)) <= cap:
+            return text
+        # The two differ where a character is made of several tokens.
+        return text[: min(encoding.token_to_chars(cap - 1)[1], encoding.token_to_chars(cap)[0])]
+
+    def _text(self, example: Example) -> Draft:
+        if marker := self._dataset.response_marker:
+            before, found, after = example.text.rpartition(marker)
+            if not found:
+                raise BadRow(f"the text does not hold the responseMarker {marker!r}")
+            return self._plain(example, before, after, "", marker)
+        self._require_parts("unmarked texts")
+        text = self._vocabulary.without_eos(example.text)
+        spans = [(0, len(text))] if self._vocabulary.without_bos(text).strip() else []
+        return Draft(example, text, spans, bos=self._vocabulary.adds_bos, eos=True)
+
+    def _plain(self, example: Example, prompt: str, answer: str, before: str, between: str) -> Draft:
+        answer = self._vocabulary.without_eos(self._vocabulary.without_bos(answer))
+        kept_prompt, kept = self._head(prompt, "user"), self._head(answer, "assistant")
+        lead = f"{before}{self._vocabulary.without_bos(kept_prompt) if before else kept_prompt}{between}"
+        spans = [(len(lead), len(lead) + len(kept))] if kept.strip() else []
+        shortened = (kept_prompt, kept) != (prompt, answer)
+        return Draft(example, lead + kept, spans, self._vocabulary.adds_bos, eos=kept == answer, shortened=shortened)
+
+    def _messages(self, example: Example) -> Draft:
+        mode, has_template = self._dataset.chat, bool(self._vocabulary.tokenizer.chat_template)
+        if example.kind == "conversation" or example.tools or mode == "always" or (mode == "auto" and has_template):
+            if not has_template:
+                raise BadRow("the model has no chat template; use its instruct version, or set tokenizer.chatTemplate")
+            return self._chat(example)
+        *system, prompt, answer = (message["content"] for message in example.messages)
+        before = f"{system[0]}\n\n" if system else ""
+        if example.kind == "instruction":
+            return self._plain(example, prompt, answer, f"{before}### Instruction:\n", "\n\n### Response:\n")
+        return self._plain(example, prompt, answer, before, "")
+
+    def _chat(self, example: Example) -> Draft:
+        messages: list[Json] = []
+        cut = set()
+        for index, message in enumerate(example.messages):
+            content = self._vocabulary.without_bos(message["content"])
+            if message["role"] == "assistant":
+                content = self._vocabulary.without_eos(content)
+            kept = content if "tool_calls" in message else self._head(content, message["role"])
+            if kept != content:
+                cut.add(index)
+            messages.append(message | {"content": kept})
+        if not any(message["role"] == "assistant" for message in messages):
+            raise BadRow("the conversation has no assistant turn, so there is nothing to learn")
+        text, turns = self._vocabulary.chat.render(messages, example.tools)
+        self._notice_losses(messages[-1], example.tools, text)
+        turns = [turn for turn in turns if messages[turn.index].get("weight") != 0]
+        # An answer that was cut has not ended, so its end token is not a target.
+        spans = [(turn.start, turn.content_end if turn.index in cut else turn.end) for turn in turns]
+        if turns and turns[-1].index in cut:
+            text = text[: turns[-1].content_end]
+        return Draft(example, text, spans, shortened=bool(cut))
+
+    def _notice_losses(self, last: Json, tools: list[Json] | None, text: str) -> None:
+        inline, closed, _ = last["content"].partition("</think>")
+        reasoning = last.get("reasoning") or (inline.rpartition("<think>")[2] if closed else "")
+        if reasoning.strip() not in text:
+            message = "the chat template leaves the answers' reasoning out, so it is not trained; to keep it, set"
+            self._notify("ReasoningDropped", f"{message} tokenizer.chatTemplate")
+        if tools and "tools" not in str(self._vocabulary.tokenizer.chat_template):
+            self._notify("ToolsDropped", "the chat template does not print tool definitions, so the model sees none")
+
+
+def _check_characters(text: str) -> None:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRow(f"the text holds {text[error.start]!a}, half of a character; remove it") from None

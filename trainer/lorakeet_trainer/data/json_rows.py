@@ -1,0 +1,121 @@
+"""Streams the rows of a JSON file, which may be larger than memory."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from lorakeet_trainer.data.example import BadFile, BadRow
+from lorakeet_trainer.data.values import DECODER, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, check_depth, check_utf8
+
+_SPACE = re.compile(r"[ \t\n\ufeff]*")
+_CHUNK = 1 << 16
+
+
+def json_rows(file: IO[str], key: str | None) -> Iterator[tuple[int, Any]]:
+    """The items of an array, of the array under `key`, or objects that follow one another as in JSONL."""
+    cursor = _Cursor(file)
+    while next_character := cursor.peek():
+        if key:
+            yield from _under_key(cursor, key)
+        elif next_character == "[":
+            yield from _items(cursor)
+        else:
+            yield cursor.value(hint="; if the rows are under a key, set `jsonKey`")
+
+
+def _items(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
+    cursor.expect("[")
+    while not cursor.take("]"):
+        yield cursor.value()
+        if cursor.peek() != "]":
+            cursor.expect(",")
+
+
+def _under_key(cursor: "_Cursor", key: str) -> Iterator[tuple[int, Any]]:
+    if not cursor.take("{"):
+        raise BadFile(cursor.line, "`jsonKey` is set, but the file is not a JSON object; remove it")
+    keys = []
+    while not cursor.take("}"):
+        keys.append(cursor.value()[1])
+        cursor.expect(":")
+        if cursor.peek() == "[":
+            yield from (item for item in _items(cursor) if keys[-1] == key)
+        elif keys[-1] == key:
+            raise BadFile(cursor.line, f"the value of {key!r} is not a list of rows")
+        else:
+            cursor.value()
+        if cursor.peek() != "}":
+            cursor.expect(",")
+    if key not in keys:
+        raise BadFile(1, f"there is no key {key!r}; set `jsonKey` to one of: {', '.join(map(repr, keys[:20]))}")
+
+
+class _Cursor:
+    def __init__(self, file: IO[str]) -> None:
+        self._file, self._buffer, self._at = file, "", 0
+        self.line = 1
+
+    def _read_more(self) -> bool:
+        rest = self._buffer[self._at :]
+        chunk = self._file.read(max(_CHUNK, len(rest)))
+        check_utf8(chunk, self.line + rest.count("\n"))
+        self._buffer, self._at = rest + chunk, 0
+        return bool(chunk)
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._buffer.count("\n", self._at, position)
+        self._at = position
+
+    def peek(self) -> str:
+        """The next character that is not white space; empty at the end."""
+        while True:
+            space = _SPACE.match(self._buffer, self._at)
+            assert space
+            self._move_to(space.end())
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def expect(self, character: str) -> None:
+        if not self.take(character):
+            found = repr(self.peek()) if self.peek() else "the end of the file"
+            raise BadFile(self.line, f"not valid JSON: expected {character!r} and found {found}")
+
+    def value(self, hint: str = "") -> tuple[int, Any]:
+        self.peek()
+        line = self.line
+        value, end = self._decode(hint)
+        if end - self._at > MAX_ROW_CHARACTERS:
+            raise BadFile(line, TOO_LARGE + hint)
+        try:
+            check_depth(value, self._buffer[self._at : end])
+        except BadRow as error:
+            value = error
+        self._move_to(end)
+        return line, value
+
+    def _decode(self, hint: str) -> tuple[Any, int]:
+        more = True
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self._buffer, self._at)
+                # A number close to the buffer's end may go on in the next chunk, as in "1" ".5" or "1" "e+5".
+                if end + 2 < len(self._buffer) or not more:
+                    return value, end
+            except RecursionError:
+                raise BadFile(self.line, TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated string") or error.pos > len(self._buffer) - 16
+                if not (cut_short and more):
+                    line = self.line + self._buffer.count("\n", self._at, error.pos)
+                    raise BadFile(line, f"not valid JSON: {error.msg.removesuffix(' at')} here") from None
+                if len(self._buffer) - self._at > MAX_ROW_CHARACTERS:
+                    raise BadFile(self.line, TOO_LARGE + hint) from None
+            except ValueError:
+                raise BadFile(self.line, "a number has too many digits; put it in quotes") from None
+            more = self._read_more()

@@ -1,0 +1,179 @@
+"""From a job's data sets to a stream of tokenized examples, with an account of what was cut or left out."""
+
+import itertools
+import math
+import random
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lorakeet.data import Dataset
+from lorakeet.errors import Failure, Reason
+from lorakeet.job import Spec
+from lorakeet.uris import without_query
+from lorakeet_trainer.data.encode import Draft, Encoder, Tokens
+from lorakeet_trainer.data.example import BadFile, BadRow
+from lorakeet_trainer.data.readers import read_rows
+from lorakeet_trainer.data.shapes import RowReader
+from lorakeet_trainer.data.sources import data_files
+from lorakeet_trainer.data.vocabulary import Vocabulary
+
+_BATCH_CHARACTERS = 1 << 18
+T = TypeVar("T")
+
+
+class Pipeline:
+    def __init__(
+        self, spec: Spec, vocabulary: Vocabulary, max_length: int, notify: Callable[[str, str], None], batch: int = 256
+    ) -> None:
+        self._spec, self._vocabulary, self._max_length = spec, vocabulary, max_length
+        self._notify, self._batch = notify, batch
+        self.skipped: Counter[str] = Counter()  # by cause
+        self.truncated = 0
+        self._first: dict[str, str] = {}  # where each cause was first met
+
+    def examples(self) -> Iterator[tuple[bool, Tokens]]:
+        """In file order, each with whether it is for evaluation."""
+        evaluation = self._spec.evaluation
+        rows = itertools.chain.from_iterable(map(self._rows, self._spec.datasets))
+        for held, pieces in hold_out(rows, evaluation.fraction, self._spec.training.seed):
+            yield from ((held, tokens) for tokens in pieces)
+        for dataset in evaluation.datasets:
+            yield from ((True, tokens) for pieces in self._rows(dataset) for tokens in pieces)
+        if self.skipped:
+            self._notify("RowsSkipped", f"rows skipped: {self._skips(self.skipped)}")
+        if self.truncated:
+            fix = "to keep them whole, raise training.maxLength, maxPromptLength or maxCompletionLength"
+            self._notify("RowsTruncated", f"rows truncated: {self.truncated}, first {self._first['truncated']}; {fix}")
+
+    def _skips(self, counts: Counter[str]) -> str:
+        return "; ".join(f"{count} {cause}, first {self._first[cause]}" for cause, count in counts.items())
+
+    def _skip(self, cause: str, where: str) -> None:
+        self.skipped[cause] += 1
+        self._first.setdefault(cause, where)
+
+    def _rows(self, dataset: Dataset) -> Iterator[list[Tokens]]:
+        """The examples of each usable row: several where it is split."""
+        reader, encoder = RowReader(dataset), Encoder(self._vocabulary, dataset, self._notify)
+        before, usable = self.skipped.copy(), False
+        for batch in self._batches(self._drafts(dataset, reader, encoder)):
+            for (where, draft), tokens in zip(batch, encoder.encode([draft for _, draft in batch]), strict=True):
+                if pieces := self._fit(dataset, where, draft, tokens):
+                    usable = True
+                    yield pieces
+        uri = without_query(dataset.uri)
+        if not usable:
+            causes = self._skips(self.skipped - before)
+            raise Failure(
+                Reason.INVALID_DATASET, f"{uri} has no usable row: {causes}" if causes else f"{uri} has no rows"
+            )
+        for field in reader.unseen:
+            message = f"{uri}: no row has the column {getattr(dataset.columns, field)!r} that `columns` names"
+            raise Failure(Reason.INVALID_DATASET, message)
+
+    def _batches(self, drafts: Iterator[tuple[str, Draft]]) -> Iterator[list[tuple[str, Draft]]]:
+        batch, size = [], 0
+        for where, draft in drafts:
+            batch.append((where, draft))
+            size += len(draft.text) + len(draft.example.ids)
+            if len(batch) >= self._batch or size >= _BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    def _drafts(self, dataset: Dataset, reader: RowReader, encoder: Encoder) -> Iterator[tuple[str, Draft]]:
+        structured = False
+        with closing(_raw_rows(dataset, reader)) as rows:
+            for where, row in itertools.islice(rows, dataset.limit):
+                try:
+                    if isinstance(row, BadRow):
+                        raise row
+                    example = reader.read(row)
+                    # A row with a misspelt key would otherwise be trained on its `text` column, unnoticed.
+                    if example.kind == "text" and structured and len(row) > 1:
+                        raise BadRow(f"the rows before have answers, and this one has only {', '.join(map(repr, row))}")
+                    structured |= example.kind != "text"
+                    yield where, encoder.draft(example)
+                except BadRow as error:
+                    if dataset.on_invalid == "fail":
+                        raise Failure(Reason.INVALID_DATASET, f"{where}: {error}") from None
+                    self._skip("invalid", f"{where} ({error})")
+
+    def _fit(self, dataset: Dataset, where: str, draft: Draft, tokens: Tokens) -> list[Tokens]:
+        if 1 not in tokens.mask:
+            self._skip("with an empty answer", where)
+            return []
+        limit, pieces, shortened = self._max_length, [tokens], draft.shortened
+        if len(tokens.ids) > limit:
+            action = dataset.on_too_long
+            if action == "auto":
+                action = "split" if draft.example.kind == "text" and not dataset.response_marker else "truncate"
+            if action == "fail":
+                fix = "raise training.maxLength, or set onTooLong to truncate, split or skip"
+                raise Failure(
+                    Reason.INVALID_DATASET, f"{where}: {len(tokens.ids)} tokens, over the limit of {limit}; {fix}"
+                )
+            if action == "skip":
+                self._skip(f"over {limit} tokens (training.maxLength)", where)
+                return []
+            pieces = self._split(tokens) if action == "split" else [Tokens(tokens.ids[:limit], tokens.mask[:limit])]
+            if not (pieces := [piece for piece in pieces if 1 in piece.mask]):
+                self._skip(f"whose prompt fills all {limit} tokens (training.maxLength)", where)
+                return []
+            shortened |= action == "truncate"
+        if shortened:
+            self.truncated += 1
+            self._first.setdefault("truncated", where)
+        return pieces
+
+    def _split(self, tokens: Tokens) -> list[Tokens]:
+        """Each piece starts with BOS where the model uses one, or else with the last token of the piece before.
+
+        Either way its first token is only context, so no target is lost.
+        """
+        pieces, step = [], self._max_length - 1
+        for at in range(1, len(tokens.ids), step):
+            first = self._vocabulary.bos_id if self._vocabulary.adds_bos and at > 1 else tokens.ids[at - 1]
+            pieces.append(Tokens([first, *tokens.ids[at : at + step]], bytearray(1) + tokens.mask[at : at + step]))
+        return pieces
+
+
+def _raw_rows(dataset: Dataset, reader: RowReader) -> Generator[tuple[str, Any]]:
+    with tempfile.TemporaryDirectory() as listing:
+        files = data_files(dataset, Path(listing))
+    for file in files:
+        unit = "row" if file.format in ("parquet", "arrow") else "line"
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                for number, row in read_rows(
+                    file.fetch(Path(scratch)), file.format, dataset.json_key, reader.is_header
+                ):
+                    yield f"{file.name}, {unit} {number}", row
+            except BadFile as error:
+                raise Failure(Reason.INVALID_DATASET, f"{file.name}, {unit} {error.line}: {error}") from None
+
+
+def hold_out(rows: Iterable[T], fraction: float | None, seed: int) -> Iterator[tuple[bool, T]]:
+    """Marks one random row in each stretch of 1/fraction rows, in one pass, and at least one."""
+    if not fraction:
+        yield from ((False, row) for row in rows)
+        return
+    draw = random.Random(seed).random
+
+    def pick(stretch: int) -> int:
+        start, end = (math.ceil(round(edge / fraction, 6)) for edge in (stretch, stretch + 1))
+        return start + int(draw() * (end - start))
+
+    held, chosen = 0, pick(0)
+    for index, (row, following) in enumerate(itertools.pairwise(itertools.chain(rows, [None]))):
+        assert row is not None
+        if index == chosen or (following is None and not held):
+            held += 1
+            chosen = pick(held)
+            yield True, row
+        else:
+            yield False, row

@@ -1,0 +1,65 @@
+"""A data set's `template`: sandboxed Jinja over a row."""
+
+import json
+from typing import Any
+
+import jinja2
+import jinja2.meta
+import jinja2.sandbox
+
+from lorakeet.base import Json
+from lorakeet.data import Template
+from lorakeet.errors import Failure, Reason
+from lorakeet_trainer.data.example import BadRow
+from lorakeet_trainer.data.values import folded
+
+WHOLE_ROW = "row"  # for columns whose names are not identifiers: row["Customer question"]
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    """Jinja's own filter escapes for HTML and sorts the keys."""
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
+
+
+def _printed(value: Any) -> Any:
+    """Left alone, Jinja would train the model on Python's `None`, `True` and `{'a': 1}`."""
+    if value is None:
+        raise BadRow("it prints a null; write `{{ name or '' }}` where a value may be missing")
+    if callable(value) and not isinstance(value, jinja2.Undefined):
+        raise BadRow("it prints a method; write `name['items']` for a key that is named like one")
+    return _to_json(value) if isinstance(value, bool | dict | list) else value
+
+
+class RowTemplate:
+    def __init__(self, template: Template) -> None:
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
+        )
+        environment.filters["tojson"] = _to_json
+        self._parts, self.names = {}, set()
+        for part, source in template.dump().items():
+            try:
+                names = jinja2.meta.find_undeclared_variables(environment.parse(source))
+                self._parts[part] = environment.from_string(source)
+            except jinja2.TemplateSyntaxError as error:
+                message = f"template.{part}, line {error.lineno}: {error.message}"
+                raise Failure(Reason.INVALID_SPEC, message) from None
+            # One system prompt for all rows is usual. One prompt or answer for all is a slip, such as {question}.
+            if not names and part != "system":
+                message = f"template.{part} uses no column, so all rows would be alike; write columns as {{{{ name }}}}"
+                raise Failure(Reason.INVALID_SPEC, message)
+            self.names |= names
+
+    def render(self, row: Json) -> dict[str, str]:
+        by_folded = {folded(column): value for column, value in row.items()}
+        variables = {name: by_folded[folded(name)] for name in self.names if folded(name) in by_folded}
+        variables = {WHOLE_ROW: row} | variables | row
+        rendered = {}
+        for part, template in self._parts.items():
+            try:
+                rendered[part] = template.render(variables)
+            except jinja2.UndefinedError as error:
+                raise BadRow(f"template.{part}: {error}; the row has {', '.join(map(repr, row))}") from None
+            except Exception as error:  # the user's expressions can raise anything
+                raise BadRow(f"template.{part}: {error}") from None
+        return rendered

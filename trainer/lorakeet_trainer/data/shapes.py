@@ -1,0 +1,218 @@
+"""Recognises the shape of a row and turns it into an Example."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any
+
+from lorakeet.base import Json
+from lorakeet.data import Dataset
+from lorakeet_trainer.data.example import BadRow, Example
+from lorakeet_trainer.data.messages import read_messages, read_tools
+from lorakeet_trainer.data.row_template import WHOLE_ROW, RowTemplate
+from lorakeet_trainer.data.values import as_list, as_text, folded
+
+IGNORED = -100
+# In the order in which they are tried, with the fields that each needs.
+_SHAPES = {
+    "tokens": ("input_ids",),
+    "conversation": ("messages",),
+    "pair": ("prompt", "completion"),
+    "instruction": ("instruction", "output"),
+    "text": ("text",),
+}
+_OTHER_NAMES = {
+    "messages": ("conversations", "conversation"),
+    "system": ("system_prompt",),
+    "tools": ("functions",),
+    "input_ids": ("inputids",),
+}
+_FIELDS = (
+    *(field for fields in _SHAPES.values() for field in fields),
+    *("system", "tools", "labels", "attention_mask", "completion_mask", "input", "history"),
+)
+_OPTIONAL = ("system", "tools")
+_LIKELY_PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "user", "source")
+_LIKELY_COMPLETIONS = ("completion", "answer", "response", "output", "solution", "reply", "assistant", "target")
+
+
+class RowReader:
+    """For one data set."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._template = RowTemplate(dataset.template) if dataset.template else None
+        self._named: dict[str, str] = dataset.columns.model_dump(exclude_none=True)
+        self._named_shape = next((shape for shape, fields in _SHAPES.items() if self._named.keys() & fields), None)
+        self.unseen = set(self._named)  # fields whose named column no row has had so far
+        self._recognise = lru_cache(maxsize=64)(self._recognise_afresh)
+
+    def is_header(self, names: list[str]) -> bool:
+        if not self._template:
+            return self._recognise(tuple(names))[0] is not None
+        wanted = {folded(name) for name in self._template.names - {WHOLE_ROW}}
+        return bool(wanted & set(map(folded, names)))
+
+    def _recognise_afresh(self, names: tuple[str, ...]) -> tuple[str | None, dict[str, str]]:
+        """The shape, and for each field its column."""
+        present = {folded(name): name for name in names} | {name: name for name in names}
+        taken = {folded(name) for name in self._named.values()}
+        columns = {}
+        for field in _FIELDS:
+            if field in self._named:
+                spellings = [self._named[field], folded(self._named[field])]
+            else:
+                spellings = [name for name in (field, *_OTHER_NAMES.get(field, ())) if name not in taken]
+            if found := next((present[spelling] for spelling in spellings if spelling in present), None):
+                columns[field] = found
+        shapes = [self._named_shape] if self._named_shape else list(_SHAPES)
+        return next((shape for shape in shapes if all(field in columns for field in _SHAPES[shape])), None), columns
+
+    def read(self, row: Any) -> Example:
+        if not isinstance(row, dict):
+            raise BadRow('the row is not an object; write rows such as {"prompt": "...", "completion": "..."}')
+        if self._template:
+            values: Json = self._template.render(row)
+            return _example("text" if "text" in values else "pair", values, {field: field for field in values})
+        # A table that mixes shapes has nulls in the other shapes' columns.
+        shape, columns = self._recognise(tuple(name for name, value in row.items() if value is not None))
+        declared_shape, declared = self._recognise(tuple(row))
+        self.unseen -= declared.keys()
+        if absent := [name for field, name in self._named.items() if field not in declared and field not in _OPTIONAL]:
+            raise BadRow(f"`columns` names {absent[0]!r}, and the row has {_listed(row)}")
+        if not self._named_shape:
+            _refuse_preferences(row)
+        # Not the `text` beside a null answer: that is a broken pair.
+        if shape is None or (shape == "text" and declared_shape != "text" and columns.keys() & _SHAPES["pair"]):
+            if declared_shape:
+                empty = next(declared[field] for field in _SHAPES[declared_shape] if field not in columns)
+                raise BadRow(f"{empty!r} has no value")
+            raise BadRow(_unrecognised(row))
+        return _example(shape, {field: row[column] for field, column in columns.items()}, columns)
+
+
+def _example(shape: str, values: Json, columns: dict[str, str]) -> Example:
+    def text(field: str) -> str:
+        return as_text(values.get(field, ""), repr(columns.get(field)))
+
+    if shape == "tokens":
+        return _tokens(values, columns)
+    if shape == "text":
+        return Example("text", text=text("text"))
+    if shape == "conversation":
+        example = Example("conversation", read_messages(values["messages"], repr(columns["messages"])))
+    elif shape == "instruction":
+        prompt = "\n\n".join(part for part in (text("instruction"), text("input")) if part.strip())
+        earlier = _history(values.get("history") or [])
+        example = Example("conversation" if earlier else "instruction", earlier + _exchange(prompt, text("output")))
+    elif isinstance(values["prompt"], list) or isinstance(values["completion"], list):
+        example = Example("conversation", _split_conversation(values, columns))
+    else:
+        example = Example("pair", _exchange(text("prompt"), text("completion")))
+    if text("system").strip() and not any(message["role"] == "system" for message in example.messages[:1]):
+        example.messages.insert(0, {"role": "system", "content": text("system")})
+    if values.get("tools"):
+        example.tools = read_tools(values["tools"], repr(columns["tools"]))
+    return example
+
+
+def _exchange(prompt: str, answer: str) -> list[Json]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+
+
+def _history(value: Any) -> list[Json]:
+    messages = []
+    for pair in as_list(value, "'history'"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadRow("'history' must be a list of [prompt, answer] pairs")
+        messages += _exchange(as_text(pair[0], "a prompt in 'history'"), as_text(pair[1], "an answer in 'history'"))
+    return messages
+
+
+def _split_conversation(values: Json, columns: dict[str, str]) -> list[Json]:
+    """Prompt and completion as lists of messages. Answers inside the prompt are context and are not trained."""
+    halves = []
+    for field, role in (("prompt", "user"), ("completion", "assistant")):
+        turns = values[field] if isinstance(values[field], list) else [{"role": role, "content": values[field]}]
+        if not all(isinstance(turn, dict) for turn in turns):
+            as_text(turns, repr(columns[field]))
+        halves.append(turns)
+    turns = [turn | {"weight": 0} for turn in halves[0]] + halves[1]
+    return read_messages(turns, f"{columns['prompt']!r} and {columns['completion']!r}")
+
+
+def _tokens(values: Json, columns: dict[str, str]) -> Example:
+    lists = {}
+    for field in ("input_ids", "labels", "attention_mask", "completion_mask"):
+        if field in values:
+            lists[field] = as_list(values[field], repr(columns[field]))
+            if not set(map(type, lists[field])) <= {int, bool}:
+                raise BadRow(f"{columns[field]!r} must be a flat list of whole numbers")
+            if len(lists[field]) != len(lists["input_ids"]):
+                raise BadRow(f"{columns[field]!r} and {columns['input_ids']!r} differ in length")
+    ids, trained = lists["input_ids"], None
+    if "labels" in lists:
+        if any(label not in (IGNORED, token) for token, label in zip(ids, lists["labels"], strict=True)):
+            raise BadRow("each label must be -100 or the token at the same position; do not shift the labels")
+        trained = [label != IGNORED for label in lists["labels"]]
+    elif "completion_mask" in lists:
+        trained = list(map(bool, lists["completion_mask"]))
+    if not all(real := lists.get("attention_mask", ())):
+        ids = [token for token, keep in zip(ids, real, strict=True) if keep]
+        trained = trained and [flag for flag, keep in zip(trained, real, strict=True) if keep]
+    return Example("tokens", ids=ids, trained=trained)
+
+
+def _refuse_preferences(row: Json) -> None:
+    names = set(map(folded, row))
+    if {"chosen", "rejected"} <= names:
+        raise BadRow(
+            "the row has 'chosen' and 'rejected', which is preference data, and Lorakeet does supervised training; to "
+            "train on the chosen answers, set `columns: {prompt: prompt, completion: chosen}` or `{messages: chosen}`"
+        )
+    if row.get("label") is False and "completion" in names:
+        raise BadRow("`label: false` marks this answer as bad; remove such rows, or set `onInvalid: skip`")
+
+
+def _listed(row: Json) -> str:
+    names = [repr(name[:60]) for name in list(row)[:30]]
+    return f"the columns {', '.join(names)}" if names else "no columns"
+
+
+def _unrecognised(row: Json) -> str:
+    start = f"unrecognised row with {_listed(row)}"
+    texts = [name for name, value in row.items() if not isinstance(value, dict | list)]
+    tables = [name for name, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if talks := [name for name in tables if row[name][0].keys() & {"role", "from"}]:
+        return f"{start}; add to the data set: columns: {{messages: {_yaml(talks[0])}}}"
+    if tables:
+        nested = f"{{{{ {tables[0]}[0].{next(reversed(row[tables[0]][0]), 'name')} }}}}"
+        return (
+            f"{start}; if {tables[0]!r} holds the rows, add to the data set: jsonKey: {_yaml(tables[0])}; "
+            f"if this is one row, pick its text with a `template`, as in {nested}"
+        )
+    if len(texts) < 2:
+        guess = f"text: {_yaml(texts[0])}" if texts else "prompt: <column>, completion: <column>"
+    else:
+        by_folded = {folded(name): name for name in texts}
+        longest = sorted(sorted(texts, key=lambda name: -len(str(row[name])))[:2], key=texts.index)
+        completion = next((by_folded[name] for name in _LIKELY_COMPLETIONS if name in by_folded), None)
+        prompt = next((by_folded[name] for name in _LIKELY_PROMPTS if name in by_folded), None)
+        prompt = prompt or next(name for name in longest if name != completion)
+        completion = completion or next(name for name in reversed(longest) if name != prompt)
+        guess = f"prompt: {_yaml(prompt)}, completion: {_yaml(completion)}"
+    return f"{start}; say what they hold by adding to the data set: columns: {{{guess}}}"
+
+
+def _yaml(name: str) -> str:
+    plain = re.fullmatch(r"[A-Za-z_]\w*", name) and name.lower() not in (
+        "y",
+        "n",
+        "yes",
+        "no",
+        "on",
+        "off",
+        "true",
+        "false",
+        "null",
+    )
+    return name if plain else json.dumps(name[:60], ensure_ascii=False)

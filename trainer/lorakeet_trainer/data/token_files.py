@@ -1,0 +1,59 @@
+"""Tokenized examples on disk: written as a stream, read through a memory map.
+
+`<name>.tokens` holds every token as a little-endian uint32 whose top bit marks a target. `<name>.ends` holds, as
+little-endian int64, the position after each example.
+"""
+
+from array import array
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lorakeet_trainer.data.encode import Tokens
+
+TARGET_BIT = 31
+_FLUSH_TOKENS = 1 << 16
+
+
+class TokenWriter:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.paths = [folder / f"{name}.tokens", folder / f"{name}.ends"]
+        self.examples = self.tokens = self.targets = self.longest = 0
+        self._ids, self._mask, self._ends = array("I"), bytearray(), array("q")
+
+    def add(self, tokens: Tokens) -> None:
+        self._ids.extend(tokens.ids)
+        self._mask += tokens.mask
+        self.examples += 1
+        self.tokens += len(tokens.ids)
+        self.longest = max(self.longest, len(tokens.ids))
+        self._ends.append(self.tokens)
+        if len(self._ids) >= _FLUSH_TOKENS:
+            self.flush()
+
+    def flush(self) -> None:
+        self.targets += self._mask.count(1)
+        packed = np.array(self._ids, "<u4") | (np.array(self._mask, "<u4") << TARGET_BIT)
+        for path, values in zip(self.paths, (packed, np.array(self._ends, "<i8")), strict=True):
+            with path.open("ab") as file:
+                values.tofile(file)
+        self._ids, self._mask, self._ends = array("I"), bytearray(), array("q")
+
+
+class TokenFile:
+    def __init__(self, folder: Path, name: str) -> None:
+        self._tokens = np.memmap(folder / f"{name}.tokens", "<u4", mode="r")
+        self._ends = np.memmap(folder / f"{name}.ends", "<i8", mode="r")
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> NDArray[np.uint32]:
+        """The packed tokens of one example; see `unpack`."""
+        return np.asarray(self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]])
+
+
+def unpack(packed: NDArray[np.uint32]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """The ids, and which of them are targets."""
+    return (packed & ~np.uint32(1 << TARGET_BIT)).astype(np.int64), (packed >> TARGET_BIT).astype(bool)

@@ -1,0 +1,89 @@
+"""JSON as rows hold it: numbers keep their spelling, and size and nesting have limits."""
+
+import json
+from typing import Any
+
+from lorakeet_trainer.data.example import BadFile, BadRow
+
+MAX_ROW_CHARACTERS = 8 << 20
+MAX_DEPTH = 64
+TOO_LARGE = "the row is over the limit of 8 Mi characters; split it into several rows"
+TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; flatten it"
+
+
+class TypedFloat(float):
+    """Prints as it was typed, so that the answer 1.10 is not trained as 1.1."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+# pandas writes NaN for a missing value.
+DECODER = json.JSONDecoder(parse_float=TypedFloat, parse_constant=lambda _: None)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        value = DECODER.decode(text)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise BadRow(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}") from None
+    except ValueError:
+        raise BadRow("a number has too many digits; put it in quotes") from None
+    check_depth(value, text)
+    return value
+
+
+def check_depth(value: Any, source: str) -> None:
+    if source.count("[") + source.count("{") <= MAX_DEPTH:
+        return
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    raise BadRow(TOO_DEEP)
+
+
+def check_utf8(text: str, line: int) -> None:
+    """Files are opened with `surrogateescape`, so that the line of a bad byte can be named."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            line += text.count("\n", 0, error.start)
+            raise BadFile(line, "not UTF-8 text; save the file as UTF-8 (in Excel: CSV UTF-8)") from None
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if value is None:
+        raise BadRow(f"{what} has no value")
+    if isinstance(value, dict | list | bytes):
+        kind = {dict: "an object", list: "a list", bytes: "binary data"}[type(value)]
+        raise BadRow(f"{what} is {kind}, not text; pick the text out of it with `template`")
+    return str(value)
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """CSV cells, and many exports, hold a list as JSON text."""
+    if isinstance(value, str):
+        try:
+            value = parse_json(value)
+        except BadRow as error:
+            raise BadRow(f"{what} must be a list, and its text is {error}") from None
+    if not isinstance(value, list):
+        raise BadRow(f"{what} must be a list")
+    return value
+
+
+def folded(name: str) -> str:
+    """Column names match whatever their case and the spaces around them."""
+    return name.strip().casefold()

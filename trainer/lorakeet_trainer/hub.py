@@ -1,0 +1,35 @@
+"""Explains the Hugging Face Hub's refusals."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from huggingface_hub import errors
+
+from lorakeet.errors import Failure, Reason
+from lorakeet_trainer.storage import StoreUnavailable
+
+
+@contextmanager
+def hub_errors(uri: str, revision: str | None, missing: Reason) -> Iterator[None]:
+    what = f"{uri} at revision {revision}" if revision else uri
+    try:
+        yield
+    except errors.HFValidationError:
+        raise Failure(missing, f"{uri} is not a Hub name; write hf://<owner>/<name>") from None
+    except (errors.HTTPError, OSError) as error:
+        # A download reports any failure as a missing cache entry, with the Hub's answer as its cause.
+        answer = next((e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError)), None)
+        status = answer.response.status_code if answer else None
+        token = "set HF_TOKEN (in a pod: pod.envFrom)"
+        if isinstance(answer, errors.GatedRepoError):
+            raise Failure(Reason.ACCESS_DENIED, f"{uri} is gated; accept its terms on the Hub and {token}") from None
+        if isinstance(answer, errors.RepositoryNotFoundError) or status == 404:
+            raise Failure(missing, f"the Hub has no {what}; check the name or, if it is private, {token}") from None
+        if status in (401, 403):
+            raise Failure(
+                Reason.ACCESS_DENIED, f"the Hub denies access to {what}; check the name, and {token}"
+            ) from None
+        if isinstance(error, errors.HTTPError | errors.LocalEntryNotFoundError | ConnectionError):
+            brief = str(error).partition("\n")[0]
+            raise StoreUnavailable(f"cannot reach the Hub for {what}: {brief}") from None
+        raise

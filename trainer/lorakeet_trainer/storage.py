@@ -1,0 +1,184 @@
+"""One folder of files, in an object store or on a file system."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from obstore import exceptions
+from obstore.store import AzureStore, GCSStore, LocalStore, S3Store
+
+from lorakeet.errors import Failure, Reason
+from lorakeet.uris import PVC_ROOT, join_uri, split_uri
+
+# How long a request is retried. The check should answer quickly; training should sit out an outage.
+SHORT_PATIENCE, LONG_PATIENCE = timedelta(seconds=12), timedelta(minutes=4)
+
+_STORES: dict[str, Any] = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}
+_CREDENTIALS = {
+    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    "gs": "GOOGLE_SERVICE_ACCOUNT_KEY",
+    "az": "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
+}
+# A client with no credentials asks its cloud's metadata service for a token, and reports that request's failure.
+_TOKEN_REQUEST = re.compile(r"/latest/api/token|/latest/meta-data|/computeMetadata/|/identity/oauth2/token")
+_DENIED = re.compile(r"\b(401 Unauthorized|403 Forbidden)\b")
+
+
+class StoreUnavailable(Exception):
+    """The store did not answer, or answered with an error of its own. Trying later may help."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    size: int
+    etag: str | None = None
+
+
+def local_path(uri: str) -> Path | None:
+    """Where a URI is on this machine, or None if it is remote."""
+    scheme, claim, path = split_uri(uri)
+    if scheme != "pvc":
+        return None if scheme else Path(path)
+    mount = Path(PVC_ROOT, claim)
+    if not mount.is_dir():
+        raise Failure(Reason.INVALID_SPEC, f"{uri}: pvc:// works only in a pod; on this machine, give a path")
+    return mount / path.lstrip("/")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Store:
+    """`reason` is what the user is told when the place itself is wrong: a model, a data set or an output."""
+
+    def __init__(self, uri: str, reason: Reason, patience: timedelta = SHORT_PATIENCE) -> None:
+        self.uri, self._reason = uri, reason
+        self._scheme, bucket, prefix = split_uri(uri)
+        self.local = local_path(uri)
+        with self._explained(""):
+            if self.local:
+                # Rooted at the top, because the folder need not exist before the first write.
+                self._store: Any = LocalStore()
+                prefix = str(self.local.resolve())
+            else:
+                backoff = {
+                    "init_backoff": timedelta(seconds=0.2),
+                    "max_backoff": min(patience / 8, timedelta(seconds=5)),
+                    "base": 2,
+                }
+                self._store = _STORES[self._scheme](
+                    bucket,
+                    # Plain HTTP is used only where the endpoint says so. The default time-out would end long downloads.
+                    client_options={"allow_http": True, "timeout": timedelta(hours=6), "read_timeout": "60s"},
+                    retry_config={"max_retries": 10_000, "retry_timeout": patience, "backoff": backoff},
+                )
+        self._prefix = prefix.strip("/")
+
+    def _key(self, path: str) -> str:
+        return f"{self._prefix}/{path}".strip("/")
+
+    def list(self, folder: str = "") -> list[Entry]:
+        """Every file below the folder, sorted, with paths relative to it."""
+        key = self._key(folder)
+        with self._explained(folder):
+            found = [meta for page in self._store.list(key or None) for meta in page]
+        entries = [Entry(meta["path"].removeprefix(key).lstrip("/"), meta["size"], meta["e_tag"]) for meta in found]
+        return sorted((entry for entry in entries if entry.path), key=lambda entry: entry.path)
+
+    def exists(self, path: str) -> bool:
+        with self._explained(path):
+            try:
+                self._store.head(self._key(path))
+            except (FileNotFoundError, exceptions.NotFoundError):
+                return False
+        return True
+
+    def read(self, path: str) -> bytes | None:
+        with self._explained(path):
+            try:
+                return bytes(self._store.get(self._key(path)).bytes())
+            except (FileNotFoundError, exceptions.NotFoundError):
+                return None
+
+    def read_range(self, path: str, start: int, length: int) -> bytes:
+        with self._explained(path):
+            return bytes(self._store.get_range(self._key(path), start=start, length=length))
+
+    def fetch(self, path: str, scratch: Path) -> Path:
+        """A local file with that content: the file itself where it is local, else a copy under `scratch`."""
+        if self.local:
+            return self.local / path
+        target = scratch / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as file:
+            file.writelines(self._chunks(path))
+        return target
+
+    def _chunks(self, path: str) -> Iterator[bytes]:
+        with self._explained(path):
+            yield from self._store.get(self._key(path)).stream()
+
+    def write(self, path: str, content: bytes | Path) -> None:
+        with self._explained(path):
+            self._store.put(self._key(path), content)
+
+    def create(self, path: str, content: bytes) -> bool:
+        """Writes only if nothing is there, in one atomic step. Returns whether it wrote."""
+        with self._explained(path):
+            try:
+                self._store.put(self._key(path), content, mode="create")
+            except exceptions.AlreadyExistsError:
+                return False
+        return True
+
+    def delete(self, path: str) -> None:
+        with self._explained(path):
+            try:
+                self._store.delete(self._key(path))
+            except (FileNotFoundError, exceptions.NotFoundError):
+                return
+
+    def delete_folder(self, folder: str) -> None:
+        for entry in self.list(folder):
+            self.delete(f"{folder}/{entry.path}")
+        if self.local:
+            # Also the empty folders, and the parts of writes that a kill cut short, which listings hide.
+            shutil.rmtree(self.local / folder, ignore_errors=True)
+
+    @contextmanager
+    def _explained(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            raise self._explain(error, join_uri(self.uri, path) if path else self.uri) from None
+
+    def _explain(self, error: Exception, uri: str) -> Exception:
+        # Only the first line, and not the server's answer: that can quote the signed request.
+        text = str(error)
+        brief = text.partition("\n")[0].partition("<?xml")[0].strip(": ")
+        if self.local:
+            return Failure(self._reason, f"cannot use {uri}: {brief}; check the path, its owner and the free space")
+        fix = f"set {_CREDENTIALS[self._scheme]} (in a pod: pod.envFrom) or use workload identity"
+        if _TOKEN_REQUEST.search(text):
+            return Failure(Reason.ACCESS_DENIED, f"no credentials for {uri}; {fix}")
+        if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or _DENIED.search(
+            brief
+        ):
+            reason = self._reason if self._reason is Reason.OUTPUT_NOT_WRITABLE else Reason.ACCESS_DENIED
+            return Failure(reason, f"access to {uri} is denied; grant it to these credentials, or {fix}")
+        if isinstance(error, FileNotFoundError | exceptions.NotFoundError) or "404 Not Found" in brief:
+            return Failure(self._reason, f"{uri} does not exist; check the bucket's name and the path")
+        if "redirect without LOCATION" in text:
+            return Failure(self._reason, f"the bucket of {uri} is in another region; set AWS_REGION")
+        if re.search(r"Error performing|error sending request|HTTP error", brief) and "400 Bad" not in brief:
+            return StoreUnavailable(f"cannot reach {uri}: {brief}; check the endpoint and the network")
+        return Failure(self._reason, f"cannot use {uri}: {brief}")
