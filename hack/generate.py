@@ -46,7 +46,9 @@ def reference() -> str:
     recipe = {name: node for name, node in spec["properties"].items() if name in RECIPE_FIELDS}
     operating = {name: node for name, node in spec["properties"].items() if name not in RECIPE_FIELDS}
     lines = ["# FineTuneJob reference", "", f"<!-- {NOTICE} -->", ""]
-    lines += ["`apiVersion: lorakeet.dev/v1alpha1`, `kind: FineTuneJob`, short name `ftj`. For completion in an editor,"]
+    lines += [
+        "`apiVersion: lorakeet.dev/v1alpha1`, `kind: FineTuneJob`, short name `ftj`. For completion in an editor,"
+    ]
     lines += ["point it at [`crds/finetunejob.schema.json`](../crds/finetunejob.schema.json)."]
     for title, fields in (("Recipe fields: a change starts a new run", recipe), ("Operating fields", operating)):
         lines += ["", f"## {title}", "", "| `spec.` | Type | Default | Meaning |", "|---|---|---|---|"]
@@ -62,7 +64,9 @@ def generated_files() -> dict[str, str]:
     definition = crd()
     # Helm never upgrades a chart's crds/ folder, so the CRD is a template; the policy keeps it, and so every job.
     kept = definition | {"metadata": definition["metadata"] | {"annotations": {"helm.sh/resource-policy": "keep"}}}
-    plain, templated = (yaml.safe_dump(json.loads(json.dumps(d)), sort_keys=False, width=120) for d in (definition, kept))
+    plain, templated = (
+        yaml.safe_dump(json.loads(json.dumps(d)), sort_keys=False, width=120) for d in (definition, kept)
+    )
     return {
         "crds/finetunejobs.yaml": f"# {NOTICE}\n{plain}",
         "crds/finetunejob.schema.json": json.dumps(editor_schema(), indent=2) + "\n",

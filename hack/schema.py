@@ -53,7 +53,12 @@ def plain_schema(model: type[BaseModel]) -> Json:
         if "const" in node:
             node["enum"] = [node.pop("const")]
         # pydantic keeps its own names for bounds that are declared after a validator.
-        for own, standard in (("ge", "minimum"), ("le", "maximum"), ("gt", "exclusiveMinimum"), ("lt", "exclusiveMaximum")):
+        for own, standard in (
+            ("ge", "minimum"),
+            ("le", "maximum"),
+            ("gt", "exclusiveMinimum"),
+            ("lt", "exclusiveMaximum"),
+        ):
             if own in node:
                 node[standard] = node.pop(own)
         node.pop("title", None)
@@ -102,7 +107,9 @@ def _for_editors(node: Json) -> Json:
 
 
 def editor_schema() -> Json:
-    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": KIND} | _for_editors(plain_schema(FineTuneJob))
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": KIND} | _for_editors(
+        plain_schema(FineTuneJob)
+    )
 
 
 def crd() -> Json:

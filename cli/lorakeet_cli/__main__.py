@@ -1,0 +1,3 @@
+from lorakeet_cli.main import main
+
+raise SystemExit(main())

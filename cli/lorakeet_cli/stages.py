@@ -1,0 +1,137 @@
+"""The commands that run stages on this machine: run, check and preview."""
+
+import json
+import logging
+import os
+import sys
+import tempfile
+import textwrap
+from argparse import Namespace
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Any
+
+from lorakeet import Failure, FineTuneJob, Reason, Status, load_manifest
+from lorakeet.manifest import parse_job
+from lorakeet.reports import EXIT_INTERRUPTED
+from lorakeet.status import MAX_MESSAGE_LENGTH, utc_now
+from lorakeet.uris import split_uri
+from lorakeet_trainer.redact import printable
+from lorakeet_trainer.reporter import log_to_stderr, safe
+from lorakeet_trainer.signals import Interrupted, interrupt, on_stop
+
+log = logging.getLogger(__name__)
+
+
+def execute(arguments: Namespace) -> int:
+    log_to_stderr()
+    if not all(map(find_spec, ("torch", "peft", "obstore"))):
+        print(
+            "error: this command needs the trainer's libraries; install Lorakeet with its [trainer] extra",
+            file=sys.stderr,
+        )
+        return 1
+    status, out = Status(observed_generation=1), sys.stdout
+    # Only results go to standard output, whatever a library prints.
+    with redirect_stdout(sys.stderr), on_stop(interrupt):
+        code = _outcome(arguments, status, out)
+    if arguments.json and arguments.command != "preview":
+        print(json.dumps(status.dump()))
+    return code
+
+
+def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
+    from lorakeet_trainer.storage import StoreUnavailable
+
+    try:
+        job = _with_absolute_paths(load_manifest(arguments.file), arguments.file.absolute().parent)
+        if not sys.stderr.isatty():
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        import lorakeet_trainer.model  # noqa: F401
+
+        return {"run": _run, "check": _check, "preview": _preview}[arguments.command](job, arguments, status, out)
+    except Interrupted:
+        status.enter("Suspended", "Interrupted", "Stopped before there was anything to save", utc_now())
+        print("interrupted", file=sys.stderr)
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+        return 0
+    except Exception as error:
+        reason, code = (error.reason.value, error.exit_code) if isinstance(error, Failure) else ("Crashed", 1)
+        if not isinstance(error, Failure | StoreUnavailable):
+            log.exception("unexpected error")
+        message = safe(str(error), MAX_MESSAGE_LENGTH)
+        status.enter("Failed", reason, message, utc_now())
+        print(f"error: {reason}: {message}", file=sys.stderr)
+        return code
+
+
+def _with_absolute_paths(job: FineTuneJob, folder: Path) -> FineTuneJob:
+    def resolve(node: Any) -> None:
+        for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+            resolve(child)
+        if isinstance(node, dict) and "uri" in node and not split_uri(node["uri"])[0]:
+            node["uri"] = os.path.normpath(folder / os.path.expanduser(node["uri"]))  # noqa: PTH111
+
+    document = job.dump(exclude_unset=True)
+    resolve([section for name, section in document["spec"].items() if name not in ("pod", "helperPods")])
+    return parse_job(document)
+
+
+def _check(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -> int:
+    from lorakeet_trainer.local import check_job
+
+    check_job(job, status, write=False)
+    if not arguments.json:
+        assert status.data and status.estimate
+        data, estimate = status.data, status.estimate
+        gpu = f"at least {estimate.gpu_memory} on each GPU, " if estimate.gpu_memory else ""
+        print(f"Run:    {status.run_id}{' (already finished)' if status.adapter else ''}", file=out)
+        print(f"Data:   {data.examples:,} examples, {data.tokens:,} tokens, {data.target_tokens:,} targets", file=out)
+        print(f"Rows:   {data.truncated:,} truncated, {data.skipped:,} skipped", file=out)
+        print(f"Memory: {gpu}{estimate.host_memory} on the host", file=out)
+    return 0
+
+
+def _run(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -> int:
+    from lorakeet_trainer.local import check_job, on_this_machine, train_job
+    from lorakeet_trainer.runs.folder import RunFolder
+    from lorakeet_trainer.usage import loading_code
+
+    job = on_this_machine(job)
+    if 0 < (gpus := job.spec.resources.gpus) < (arguments.processes or 0):
+        raise Failure(Reason.INVALID_SPEC, f"--processes is {arguments.processes}, and this machine has {gpus} GPUs")
+    check_job(job, status, write=True)
+    if not status.adapter:
+        train_job(job, status, arguments.processes)
+    if not status.adapter:
+        print(status.ready and status.ready.message, file=sys.stderr)
+        return EXIT_INTERRUPTED
+    if not arguments.json:
+        result = RunFolder(job.spec.output.uri, status.run_id or "").result()
+        assert result
+        uri = status.adapter.uri
+        code = loading_code(result, f"a local copy of {uri}" if split_uri(uri)[0] else uri)
+        print(f"\nThe adapter is at {uri}\nLoad it with:\n\n{textwrap.indent(code, '    ')}", file=out)
+    return 0
+
+
+def _preview(job: FineTuneJob, arguments: Namespace, _: Status, out: IO[str]) -> int:
+    from lorakeet_trainer.preview import preview
+
+    colour = out.isatty() and not os.environ.get("NO_COLOR")
+    marked, legend = ("\033[1;32m{}\033[0m", "in green") if colour else ("⟦{}⟧", "in ⟦brackets⟧")
+    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+        for number, example in enumerate(preview(job.spec, arguments.n, Path(scratch)), start=1):
+            if arguments.json:
+                print(json.dumps({"input_ids": example.input_ids, "labels": example.labels}), file=out)
+                continue
+            targets = sum(label >= 0 for label in example.labels)
+            print(f"--- example {number}: {len(example.input_ids)} tokens, {targets} targets {legend}", file=out)
+            print(
+                "".join((marked if target else "{}").format(printable(text)) for target, text in example.pieces),
+                file=out,
+            )
+    return 0

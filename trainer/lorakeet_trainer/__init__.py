@@ -1,0 +1,1 @@
+"""The stages of a job. Importing this package imports no torch."""

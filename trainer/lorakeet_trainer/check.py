@@ -1,0 +1,130 @@
+"""The check stage: finds every error that can be found without a GPU, and stores the tokens that training reads."""
+
+import copy
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lorakeet.base import digest
+from lorakeet.errors import Failure, Reason
+from lorakeet.job import FineTuneJob, Spec
+from lorakeet.recipe import Lora
+from lorakeet.reports import run_id
+from lorakeet.status import DataCounts
+from lorakeet_trainer.data.pipeline import Pipeline
+from lorakeet_trainer.data.token_files import TokenWriter
+from lorakeet_trainer.inputs import Inputs, open_inputs, versions_line
+from lorakeet_trainer.model.footprint import measure
+from lorakeet_trainer.model.init_from import EarlierAdapter
+from lorakeet_trainer.model.lora import attach_adapters, grow_embeddings, target_names, trainable
+from lorakeet_trainer.model.precision import choose_dtype
+from lorakeet_trainer.reporter import Reporter
+from lorakeet_trainer.runs.folder import Plan, RunFolder, check_output
+from lorakeet_trainer.storage import file_digest
+
+log = logging.getLogger(__name__)
+
+# Raise it when the same recipe and inputs would give a different adapter, by more than rounding.
+RECIPE_VERSION = 1
+
+
+def run_hash(job: FineTuneJob, contents: dict[str, Any]) -> str:
+    """Covers what the inputs hold instead of where they are, or how the rows were read."""
+    recipe = job.spec.recipe()
+    del recipe["datasets"]
+    places = {"model": ("uri", "revision"), "lora": ("initFrom",), "evaluation": ("datasets",)}
+    recipe = {
+        section: {name: value for name, value in fields.items() if name not in places.get(section, ())}
+        for section, fields in recipe.items()
+    }
+    recipe = {section: fields for section, fields in recipe.items() if fields}
+    return digest([RECIPE_VERSION, job.metadata.namespace, job.metadata.name, recipe, contents])[:8]
+
+
+def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = True) -> None:
+    spec, report = job.spec, reporter.report
+    log.info("%s", versions_line())
+    check_output(spec.output.uri, write)
+    reporter.activity(f"checking the model {spec.model.uri}")
+    inputs = open_inputs(spec, scratch)
+    inputs.source.weight_files()
+    contents: dict[str, Any] = {"model": inputs.source.fingerprint()}
+    earlier = EarlierAdapter(spec.lora, scratch / "earlier") if spec.lora.init_from else None
+    lora = earlier.lora if earlier else spec.lora
+    target_names(inputs.skeleton, lora)  # before the data, which can take long
+
+    reporter.activity("checking the data")
+    report.data, writers = _tokenize(spec, inputs, reporter, scratch)
+    rows = inputs.vocabulary.trained_rows()
+    adapted = _adapted_skeleton(inputs, lora, rows)
+    if earlier:
+        earlier.check_fits(adapted)
+        contents["initFrom"] = earlier.fingerprint
+    count = sum(parameter.numel() for parameter in trainable(adapted).values())
+    # Any GPU takes a 16-bit type; which one does not matter here.
+    item_size = (
+        2
+        if spec.resources.gpus and spec.model.dtype == "auto"
+        else choose_dtype(spec.model.dtype, torch.device("cpu")).itemsize
+    )
+    longest = max(writer.longest for writer in writers)
+    report.footprint = measure(inputs.skeleton, spec, lora, item_size, count, report.data, longest)
+
+    files = [path for writer in writers if writer.examples for path in writer.paths]
+    contents["tokens"] = {path.name: file_digest(path) for path in files}
+    report.run_hash = run_hash(job, contents)
+    folder = RunFolder(spec.output.uri, run_id(job.metadata.name, report.run_hash))
+    if result := folder.result():
+        log.info("run %s is already finished, so it is reused", folder.run_id)
+        report.adapter_sha256, report.progress = result.adapter_sha256, result.progress
+        if write:
+            folder.publish_latest(result)
+    elif write:
+        plan = Plan(
+            contents=contents,
+            model_commit=inputs.source.commit,
+            init_from_commit=earlier.commit if earlier else None,
+            data=report.data,
+            longest_tokens=longest,
+            trainable_parameters=count,
+            trained_rows=rows,
+            stop_ids=inputs.vocabulary.stop_ids(),
+        )
+        folder.store_plan(plan, files)
+
+
+def _tokenize(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Path) -> tuple[DataCounts, list[TokenWriter]]:
+    pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify)
+    train, held_out = writers = [TokenWriter(scratch, "train"), TokenWriter(scratch, "eval")]
+    eos, eos_trained = inputs.vocabulary.eos_id, not spec.tokenizer.eos_token
+    for held, tokens in pipeline.examples():
+        writers[held].add(tokens)
+        eos_trained = eos_trained or (eos, 1) in zip(tokens.ids, tokens.mask, strict=True)
+    for writer in writers:
+        writer.flush()
+    if not train.examples:
+        raise Failure(Reason.INVALID_DATASET, "evaluation.fraction leaves no row to train on; lower it, or add rows")
+    if not eos_trained:
+        fix = "a chat template decides what ends an answer, so set tokenizer.chatTemplate, or `chat: never`"
+        reporter.notify("EosNotTrained", f"no answer ends with tokenizer.eosToken; {fix}")
+    data = DataCounts(
+        examples=train.examples,
+        tokens=train.tokens,
+        target_tokens=train.targets,
+        truncated=pipeline.truncated,
+        skipped=pipeline.skipped.total(),
+        eval_examples=held_out.examples or None,
+    )
+    log.info(
+        "%s", f"{data.examples:,} examples with {data.tokens:,} tokens, of which {data.target_tokens:,} are targets"
+    )
+    return data, writers
+
+
+def _adapted_skeleton(inputs: Inputs, lora: Lora, rows: dict[int, list[int]]) -> Any:
+    with torch.device("meta"):
+        model = copy.deepcopy(inputs.skeleton)
+        grow_embeddings(model, inputs.vocabulary.size, rows)
+        return attach_adapters(model, lora, list(rows))

@@ -1,0 +1,77 @@
+"""Runs a job's stages on this machine."""
+
+import socket
+import tempfile
+from pathlib import Path
+
+import torch
+
+from lorakeet.errors import Failure
+from lorakeet.job import FineTuneJob
+from lorakeet.operating import Resources
+from lorakeet.reports import EXIT_INTERRUPTED, Task, estimate_for
+from lorakeet.status import Status, utc_now
+from lorakeet_trainer.check import check
+from lorakeet_trainer.launcher import Launcher, Layout
+from lorakeet_trainer.reporter import Reporter
+from lorakeet_trainer.train.stage import train
+from lorakeet_trainer.train.world import World
+
+
+class Crashed(Exception):
+    """A training process ended without a reason of its own."""
+
+
+def on_this_machine(job: FineTuneJob) -> FineTuneJob:
+    """The job with this machine's GPUs in place of `resources`."""
+    resources = Resources(gpus=torch.cuda.device_count())
+    return job.model_copy(update={"spec": job.spec.model_copy(update={"resources": resources})})
+
+
+def check_job(job: FineTuneJob, status: Status, write: bool) -> None:
+    reporter = Reporter()
+    status.enter("Checking", "Checking", "", utc_now())
+    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+        check(job, reporter, Path(scratch), write)
+    reporter.report.record(status, job.metadata.name, job.spec.output.uri)
+    assert reporter.report.footprint
+    status.estimate = estimate_for(job.spec, reporter.report.footprint)
+    if status.adapter:
+        status.enter("Succeeded", "Reused", f"Reused the finished run {status.run_id}", utc_now())
+    else:
+        status.enter("Pending", "Checked", "The check passed", utc_now())
+
+
+def train_job(job: FineTuneJob, status: Status, processes: int | None = None) -> None:
+    """Leaves the status Succeeded or Suspended, or raises."""
+    assert status.run_id
+    processes = processes or max(job.spec.resources.gpus, 1)
+    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+        reporter = Reporter()
+        try:
+            if processes == 1:
+                train(job.spec, status.run_id, World(), reporter, Path(scratch))
+            else:
+                _launch(Task(job=job, run_id=status.run_id), processes, reporter, Path(scratch))
+        finally:
+            reporter.report.record(status, job.metadata.name, job.spec.output.uri)
+    if status.adapter:
+        status.enter("Succeeded", "Trained", f"The adapter is at {status.adapter.uri}", utc_now())
+    else:
+        step = status.checkpoint.step if status.checkpoint else 0
+        paused = step >= (job.spec.pause_at_step or float("inf"))
+        fix = "raise or remove pauseAtStep to go on" if paused else "run it again to go on"
+        status.enter("Suspended", "Paused" if paused else "Interrupted", f"Saved at step {step}; {fix}", utc_now())
+
+
+def _launch(task: Task, processes: int, reporter: Reporter, scratch: Path) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    threads = max(torch.get_num_threads() // processes, 1)
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": str(threads)}
+    code, report = Launcher("train", task, Layout(processes), scratch, environment).wait()
+    reporter.report = report
+    if report.failure:
+        raise Failure(report.failure, report.message or "")
+    if code not in (0, EXIT_INTERRUPTED):
+        raise Crashed(report.message or f"a training process exited with {code}")

@@ -1,0 +1,121 @@
+"""A model or adapter on the Hub or in a folder: which files it has, and what identifies its content."""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import huggingface_hub
+
+from lorakeet.base import digest
+from lorakeet.errors import Failure, Reason
+from lorakeet.recipe import Pretrained
+from lorakeet_trainer.hub import hub_errors
+from lorakeet_trainer.storage import Store, file_digest
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+_SAMPLE_BYTES = 4096
+
+
+class Source:
+    """Opening one fetches the small files to `folder`, and no weights."""
+
+    def __init__(
+        self, spec: Pretrained, scratch: Path, required: str = "config.json", commit: str | None = None
+    ) -> None:
+        self.uri, self.commit = spec.uri, None
+        self._repo = spec.uri.removeprefix("hf://").strip("/") if spec.uri.startswith("hf://") else None
+        if self._repo:
+            patterns = [f"*{suffix}" for suffix in _SMALL]
+            self.folder = self._snapshot(commit or spec.revision, patterns, ignore=["*/*"])
+            self.commit = self.folder.name
+            if not (self.folder / required).exists():
+                self._explain_absence(required)
+        else:
+            self._store = Store(spec.uri, Reason.MODEL_NOT_FOUND)
+            self._entries = {entry.path: entry for entry in self._store.list()}
+            self.folder = self._store.local or scratch
+            self.fetch([path for path in self._entries if "/" not in path and path.endswith(_SMALL)])
+        if not (self.folder / required).exists():
+            adapter = (self.folder / "adapter_config.json").exists()
+            fix = "it is an adapter, which goes in lora.initFrom" if adapter else "give the folder that holds it"
+            raise Failure(Reason.MODEL_NOT_FOUND, f"{spec.uri} has no {required}; {fix}")
+
+    def _snapshot(self, revision: str | None, patterns: list[str], ignore: list[str] | None = None) -> Path:
+        assert self._repo
+        with hub_errors(self.uri, revision, Reason.MODEL_NOT_FOUND):
+            options = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ignore}
+            return Path(huggingface_hub.snapshot_download(self._repo, **options))  # type: ignore[call-overload]
+
+    def _explain_absence(self, name: str) -> None:
+        """Raises the Hub's own reason, such as a gate, if it has one."""
+        assert self._repo
+        with hub_errors(f"{self.uri}/{name}", None, Reason.MODEL_NOT_FOUND):
+            huggingface_hub.hf_hub_download(self._repo, name, revision=self.commit)
+
+    def has(self, name: str) -> bool:
+        if not self._repo:
+            return name in self._entries
+        with hub_errors(self.uri, self.commit, Reason.MODEL_NOT_FOUND):
+            return (self.folder / name).exists() or huggingface_hub.file_exists(self._repo, name, revision=self.commit)
+
+    def fetch(self, names: list[str]) -> None:
+        if self._repo:
+            self._snapshot(self.commit, names)
+        else:
+            with ThreadPoolExecutor(8) as pool:
+                # Another rank of this node may have fetched them, and be reading them.
+                absent = [name for name in names if not (self.folder / name).exists()]
+                list(pool.map(lambda name: self._store.fetch(name, self.folder), absent))
+
+    def weight_files(self) -> list[str]:
+        if self.has(_WEIGHTS):
+            return [_WEIGHTS]
+        if not (self.folder / _INDEX).exists():
+            # Other formats are pickles, which run code when they are loaded.
+            message = f"{self.uri} has no safetensors weights; save the model again with `save_pretrained`"
+            raise Failure(Reason.MODEL_NOT_FOUND, message)
+        try:
+            names = sorted(set(json.loads((self.folder / _INDEX).read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError, TypeError):
+            raise Failure(Reason.MODEL_NOT_FOUND, f"{self.uri}/{_INDEX} is damaged; copy it again") from None
+        if missing := [name for name in names if not self._repo and name not in self._entries]:
+            raise Failure(Reason.MODEL_NOT_FOUND, f"{self.uri} lacks {missing[0]}; copy the whole model again")
+        return names
+
+    def fingerprint(self) -> str:
+        """Changes with the content, without reading all of it."""
+        if self.commit:
+            return self.commit
+        weights = {name: self._weights_identity(name) for name in self.weight_files()}
+        code = {path.name: file_digest(path) for path in self.folder.glob("*.py")}
+        return digest([json.loads((self.folder / "config.json").read_bytes()), weights, code])
+
+    def _weights_identity(self, name: str) -> list[object]:
+        size = self._entries[name].size
+        try:
+            length = int.from_bytes(self._store.read_range(name, 0, 8), "little") if size > 8 else size
+            header = json.loads(self._store.read_range(name, 8, length) if 0 < length < min(size - 8, 1 << 27) else "")
+            ranges = sorted(tensor["data_offsets"] for key, tensor in header.items() if key != "__metadata__")
+            whole = 8 + length + ranges[-1][1] == size
+        except (ValueError, LookupError, TypeError, AttributeError):
+            whole = False
+        if not whole:
+            fix = "copy it again (in a git clone: `git lfs pull`)"
+            raise Failure(Reason.MODEL_NOT_FOUND, f"{self.uri}/{name} is not a whole safetensors file; {fix}")
+        if not self._store.local:
+            return [header, self._entries[name].etag]
+        # A file system has no ETag that survives a copy, so sample each tensor's start, middle and end.
+        samples = hashlib.sha256()
+        with (self.folder / name).open("rb") as file:
+            for start, end in ranges:
+                for at in (start, (start + end) // 2, max(start, end - _SAMPLE_BYTES)):
+                    samples.update(os.pread(file.fileno(), _SAMPLE_BYTES, 8 + length + at))
+        return [header, samples.hexdigest()]
+
+    @property
+    def public_name(self) -> str:
+        """What `from_pretrained` takes, where there is such a name."""
+        return self._repo or self.uri

@@ -1,0 +1,67 @@
+"""The entry point of a job's pods: `python -m lorakeet_trainer.pod STAGE`."""
+
+import logging
+import math
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from lorakeet.base import quantity_value
+from lorakeet.reports import EXIT_INTERRUPTED, REPORT_PREFIX, TASK_VARIABLE, Report, Stage, Task
+from lorakeet_trainer.launcher import Launcher, Layout
+from lorakeet_trainer.reporter import log_to_stderr
+from lorakeet_trainer.signals import exit_now, on_stop
+
+log = logging.getLogger("lorakeet_trainer.pod")
+
+_REPORT_SECONDS = 3
+
+
+def _log(report: Report) -> None:
+    # One write, to the stream that the rest of the log takes, so that nothing lands inside the line.
+    sys.stderr.write(f"{REPORT_PREFIX}{report.to_json()}\n")
+
+
+def run(stage: Stage, task: Task, scratch: Path, termination_log: Path) -> int:
+    spec, layout = task.job.spec, Layout()
+    environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if stage == "train":
+        layout = Layout(
+            max(spec.resources.gpus, 1), int(os.environ.get("JOB_COMPLETION_INDEX", 0)), spec.resources.nodes
+        )
+        # torch would start a thread for each of the node's cores, in each rank.
+        cores = math.ceil(quantity_value(spec.resources.cpu)) if spec.resources.cpu else len(os.sched_getaffinity(0))
+        environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(cores // layout.processes, 1)))
+        if not spec.resources.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ""  # some runtimes show a pod the GPUs that it did not ask for
+    launcher = Launcher(stage, task, layout, scratch, environment)
+    reported_at = time.monotonic()
+
+    def report_on_time() -> None:
+        nonlocal reported_at
+        if time.monotonic() - reported_at >= _REPORT_SECONDS:
+            reported_at = time.monotonic()
+            _log(launcher.report())
+
+    # The check reads rows without a pause for any heartbeat, and its network calls have time-outs of their own.
+    code, report = launcher.wait(report_on_time, spec.runtime.stall_seconds if stage == "train" else None)
+    _log(report)
+    if report.failure:
+        log.error("%s: %s", report.failure, report.message)
+    termination_log.write_text(report.to_termination_message(), encoding="utf-8")
+    return code
+
+
+def main() -> None:
+    log_to_stderr()
+    # As a container's first process, this one would otherwise ignore SIGTERM.
+    with on_stop(lambda: exit_now(EXIT_INTERRUPTED)):
+        task = Task.model_validate_json(os.environ.pop(TASK_VARIABLE))
+        stage: Stage = "check" if sys.argv[1] == "check" else "train"
+        sys.exit(run(stage, task, Path(tempfile.mkdtemp(prefix="lorakeet-")), Path("/dev/termination-log")))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""The first training examples, exactly as the check would store them."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorakeet.job import Spec
+from lorakeet_trainer.data.pipeline import Pipeline
+from lorakeet_trainer.data.shapes import IGNORED
+from lorakeet_trainer.inputs import open_inputs
+from lorakeet_trainer.reporter import Reporter
+
+
+@dataclass(frozen=True)
+class Preview:
+    input_ids: list[int]
+    labels: list[int]
+    pieces: list[tuple[bool, str]]  # the text in runs, each with whether it is trained
+
+
+def preview(spec: Spec, count: int, scratch: Path) -> Iterator[Preview]:
+    inputs = open_inputs(spec, scratch)
+    # A row at a time, so that a fault further down does not hide the rows before it.
+    pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, Reporter().notify, batch=1)
+    for tokens in itertools.islice((tokens for held, tokens in pipeline.examples() if not held), count):
+        labels = [token if target else IGNORED for token, target in zip(tokens.ids, tokens.mask, strict=True)]
+        pieces, end, shown = [], 0, 0
+        for target, run in itertools.groupby(tokens.mask):
+            # Decoded from the start: on its own, a run could lose its leading space.
+            end += len(list(run))
+            text = inputs.vocabulary.backend.decode(tokens.ids[:end], skip_special_tokens=False)
+            pieces.append((bool(target), text[shown:]))
+            shown = len(text)
+        yield Preview(tokens.ids, labels, pieces)

@@ -1,0 +1,124 @@
+"""Checkpoints in storage: tensors as safetensors and the rest as JSON, so that reading one never runs code."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from lorakeet.base import Json
+from lorakeet.reports import Saved
+from lorakeet_trainer.runs.folder import METRICS, File, RunFolder, Stored
+from lorakeet_trainer.storage import StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+_TENSORS, _COMMIT = "state.safetensors", "checkpoint.json"
+
+
+class Commit(Stored):
+    """`checkpoint.json`."""
+
+    state: Json
+    files: dict[str, File]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy of the training state, which training no longer touches."""
+
+    state: Json
+    tensors: dict[str, Tensor]
+    metrics: list[Json]
+
+    @classmethod
+    def parse(cls, state: bytes, tensors: bytes, metrics: bytes) -> "Snapshot":
+        return cls(
+            json.loads(state), safetensors.torch.load(tensors), [json.loads(row) for row in metrics.splitlines()]
+        )
+
+
+def metrics_file(metrics: list[Json]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in metrics).encode()
+
+
+class Checkpoints:
+    def __init__(self, folder: RunFolder, keep: int, scratch: Path, on_saved: Callable[[Saved], None]) -> None:
+        self._folder, self._keep, self._scratch, self._on_saved = folder, keep, scratch, on_saved
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._upload: Future[None] | None = None
+
+    def _stored(self) -> tuple[list[Saved], list[Saved]]:
+        """All of them, and those that are committed; the newest first."""
+        present: dict[tuple[int, int], bool] = {}
+        for entry in self._folder.store.list("checkpoints"):
+            if match := re.fullmatch(r"step-(\d+)-(\d+)/(.+)", entry.path):
+                key = int(match[1]), int(match[2])
+                present[key] = present.get(key, False) or match[3] == _COMMIT
+        everything = [Saved(step=step, attempt=attempt) for step, attempt in sorted(present, reverse=True)]
+        return everything, [saved for saved in everything if present[saved.step, saved.attempt]]
+
+    def newest(self) -> tuple[bytes, bytes, bytes] | None:
+        """The parts of the newest checkpoint that is whole, for `Snapshot.parse`."""
+        for saved in self._stored()[1]:
+            if commit := self._folder.read(f"{saved.folder}/{_COMMIT}", Commit):
+                parts = {name: self._folder.store.read(f"{saved.folder}/{name}") or b"" for name in commit.files}
+                if all(hashlib.sha256(parts[name]).hexdigest() == file.sha256 for name, file in commit.files.items()):
+                    self._on_saved(saved)
+                    return json.dumps(commit.state).encode(), parts[_TENSORS], parts[METRICS]
+            # Removed, or it would count among those kept and push out good ones.
+            log.warning("%s is damaged; going back to the checkpoint before it", saved.folder)
+            self._folder.store.delete_folder(saved.folder)
+        return None
+
+    def is_busy(self) -> bool:
+        """Also raises what went wrong in the background, unless it was only an outage."""
+        if self._upload and self._upload.done():
+            self.wait()
+        return self._upload is not None
+
+    def wait(self) -> None:
+        upload, self._upload = self._upload, None
+        try:
+            if upload:
+                upload.result()
+        except StoreUnavailable as error:
+            log.warning("could not save, and will try again later: %s", error)
+
+    def save_in_background(self, snapshot: Snapshot) -> None:
+        self.wait()
+        self._upload = self._writer.submit(self.save, snapshot)
+
+    def save_metrics_in_background(self, metrics: list[Json]) -> None:
+        self.wait()
+        self._upload = self._writer.submit(self.save_metrics, list(metrics))
+
+    def save_metrics(self, metrics: list[Json]) -> None:
+        self._folder.ensure_claim()
+        self._folder.store.write(METRICS, metrics_file(metrics))
+
+    def save(self, snapshot: Snapshot) -> None:
+        store, saved = self._folder.store, Saved(step=snapshot.state["step"], attempt=self._folder.attempt)
+        self._folder.ensure_claim()
+        safetensors.torch.save_file(snapshot.tensors, self._scratch / _TENSORS)
+        (self._scratch / METRICS).write_bytes(metrics_file(snapshot.metrics))
+        files = {name: File.of(self._scratch / name) for name in (_TENSORS, METRICS)}
+        for name in files:
+            store.write(f"{saved.folder}/{name}", self._scratch / name)
+        self._folder.ensure_claim()
+        store.write(f"{saved.folder}/{_COMMIT}", Commit(state=snapshot.state, files=files).to_bytes())
+        self._on_saved(saved)
+        log.info("saved a checkpoint at step %d", saved.step)
+        self.save_metrics(snapshot.metrics)
+        everything, committed = self._stored()
+        for old in everything:
+            # Never a later attempt's, which may be in the middle of being written.
+            if old not in committed[: self._keep] and old.attempt <= saved.attempt:
+                store.delete(f"{old.folder}/{_COMMIT}")
+                store.delete_folder(old.folder)

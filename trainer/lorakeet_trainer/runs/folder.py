@@ -1,0 +1,202 @@
+"""A run's folder: the check's plan, the writers' claims, and the result.
+
+A small JSON file, written last, commits each thing. Nothing without one is read.
+"""
+
+import json
+import logging
+import os
+import uuid
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from lorakeet.base import Json, Model
+from lorakeet.errors import Failure, Reason
+from lorakeet.status import DataCounts, Progress
+from lorakeet.uris import join_uri
+from lorakeet_trainer.storage import SHORT_PATIENCE, Store, file_digest, local_path
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+ADAPTER_FILE = "adapter/adapter_model.safetensors"
+METRICS = "metrics.jsonl"
+
+
+class Superseded(Exception):
+    """A later attempt has claimed the run, so this one must write nothing more."""
+
+
+class Stored(Model):
+    format_version: int = FORMAT_VERSION
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.dump(), indent=2, ensure_ascii=False).encode() + b"\n"
+
+
+class File(Model):
+    sha256: str
+    size: int
+
+    @classmethod
+    def of(cls, path: Path) -> "File":
+        return cls(sha256=file_digest(path), size=path.stat().st_size)
+
+
+class Plan(Stored):
+    """`tokens/plan.json`: what the check settled."""
+
+    contents: Json
+    model_commit: str | None = None
+    init_from_commit: str | None = None
+    data: DataCounts
+    longest_tokens: int
+    trainable_parameters: int
+    trained_rows: dict[int, list[int]]
+    stop_ids: list[int]
+
+
+class Result(Stored):
+    """`run.json`."""
+
+    run_id: str
+    attempt: int
+    finished_at: datetime
+    spec: Json
+    inputs: Json
+    versions: dict[str, str]
+    training: Json
+    data: DataCounts
+    progress: Progress
+    files: dict[str, File]
+
+    @property
+    def adapter_sha256(self) -> str:
+        return self.files[ADAPTER_FILE].sha256
+
+
+S = TypeVar("S", bound=Stored)
+
+
+def check_output(uri: str, write: bool) -> None:
+    store = Store(uri, Reason.OUTPUT_NOT_WRITABLE)
+    if write:
+        probe = f".lorakeet-probe-{uuid.uuid4().hex}"
+        store.create(probe, b"")
+        store.delete(probe)
+    elif path := local_path(uri):
+        nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.lexists(folder))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise Failure(
+                Reason.OUTPUT_NOT_WRITABLE, f"cannot write to {uri}: {nearest} is not a folder that you may write to"
+            )
+    else:
+        store.list(".lorakeet-probe")
+
+
+class RunFolder:
+    def __init__(self, output_uri: str, run_id: str, patience: timedelta = SHORT_PATIENCE) -> None:
+        self.run_id, self.attempt = run_id, 0
+        self._output = Store(output_uri, Reason.OUTPUT_NOT_WRITABLE, patience)
+        self.store = Store(join_uri(output_uri, run_id), Reason.OUTPUT_NOT_WRITABLE, patience)
+
+    def read(self, path: str, kind: type[S]) -> S | None:
+        """None for a file that is absent or damaged."""
+        if (content := self.store.read(path)) is None:
+            return None
+        try:
+            if (version := Stored.model_validate_json(content).format_version) > FORMAT_VERSION:
+                message = (
+                    f"{join_uri(self.store.uri, path)} has format {version}, from a newer Lorakeet; upgrade this one"
+                )
+                raise Failure(Reason.INVALID_SPEC, message)
+            return kind.model_validate_json(content)
+        except ValidationError:
+            log.warning("%s is damaged, and is ignored", join_uri(self.store.uri, path))
+            return None
+
+    def store_plan(self, plan: Plan, token_files: list[Path]) -> None:
+        if self.store.exists("run.json"):
+            log.warning("run %s has lost part of its adapter, so it is trained again", self.run_id)
+            self.store.delete("attempts/winner.json")
+            self.store.delete("run.json")
+        for path in token_files:
+            self.store.write(f"tokens/{path.name}", path)
+        self.store.write("tokens/plan.json", plan.to_bytes())
+
+    def plan(self) -> Plan:
+        if not (plan := self.read("tokens/plan.json", Plan)):
+            raise self._tokens_lost()
+        return plan
+
+    def fetch_tokens(self, plan: Plan, scratch: Path) -> None:
+        for name, expected in plan.contents["tokens"].items():
+            path = f"tokens/{name}"
+            if not self.store.exists(path) or file_digest(self.store.fetch(path, scratch)) != expected:
+                raise self._tokens_lost()
+
+    def _tokens_lost(self) -> Failure:
+        fix = "run the job again (in a cluster: set the annotation lorakeet.dev/requestedAt to a new value)"
+        return Failure(Reason.INVALID_DATASET, f"the tokens under {self.store.uri} are gone or damaged; {fix}")
+
+    def claim(self) -> None:
+        """Takes the next attempt's number. Earlier writers see it before their next commit, and stop."""
+        taken = [int(entry.path) for entry in self.store.list("attempts") if entry.path.isdigit()]
+        self.attempt = max(taken, default=0) + 1
+        while not self.store.create(f"attempts/{self.attempt}", b""):
+            self.attempt += 1
+
+    def ensure_claim(self) -> None:
+        if self.store.exists(f"attempts/{self.attempt + 1}"):
+            raise Superseded(f"another trainer has taken over {self.store.uri}")
+
+    def result(self) -> Result | None:
+        """The finished run's record, if its adapter is all there."""
+        if not (result := self.read("run.json", Result)):
+            return None
+        sizes = {f"adapter/{entry.path}": entry.size for entry in self.store.list("adapter")}
+        # Not the model card, which people edit.
+        needed = {name: file for name, file in result.files.items() if name not in (METRICS, "adapter/README.md")}
+        return result if all(sizes.get(name) == file.size for name, file in needed.items()) else None
+
+    def commit_result(self, result: Result, local: Path) -> Result:
+        """Two writers may both get here, and `adapter/` is shared. So each uploads to a place of its own, one wins a
+        create-only put, and only the winner's bytes are ever written to `adapter/`."""
+        self.ensure_claim()
+        for name in result.files:
+            self.store.write(f"staged/{self.attempt}/{name}", local / name)
+        self.store.create("attempts/winner.json", result.to_bytes())
+        if not (winner := self.complete_result(local)):
+            raise Superseded(f"another trainer is finishing {self.store.uri}")
+        return winner
+
+    def complete_result(self, scratch: Path) -> Result | None:
+        """Finishes the commit of whichever attempt won, if one has. Any writer may do so, any number of times."""
+        if not (result := self.result()):
+            if not (result := self.read("attempts/winner.json", Result)):
+                return None
+            for name in result.files:
+                staged = f"staged/{result.attempt}/{name}"
+                if result.attempt == self.attempt:
+                    self.store.write(name, scratch / name)
+                elif self.store.exists(staged):
+                    self.store.write(name, self.store.fetch(staged, scratch))
+                elif not self.result():  # the result was deleted by hand
+                    self.store.delete("attempts/winner.json")
+                    return None
+            self.store.write("run.json", result.to_bytes())
+        self.publish_latest(result)
+        return result
+
+    def publish_latest(self, result: Result) -> None:
+        latest = {
+            "formatVersion": FORMAT_VERSION,
+            "runId": self.run_id,
+            "adapter": {"uri": join_uri(self.store.uri, "adapter"), "sha256": result.adapter_sha256},
+        }
+        self._output.write("latest.json", json.dumps(latest, indent=2).encode() + b"\n")
+        for working in ("staged", "checkpoints", "tokens"):
+            self.store.delete_folder(working)

@@ -1,0 +1,207 @@
+"""Computes a step or an evaluation, however it has to be cut."""
+
+import gc
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lorakeet.errors import Failure, Reason
+from lorakeet.job import Spec
+from lorakeet.memory import Cut
+from lorakeet.placement import ADVICE
+from lorakeet_trainer.data.token_files import TARGET_BIT, TokenFile
+from lorakeet_trainer.model.forward import Forward
+from lorakeet_trainer.model.lora import trainable
+from lorakeet_trainer.reporter import Reporter
+from lorakeet_trainer.train.batching import packed_batches, padded_batches, share_out
+from lorakeet_trainer.train.optimizer import Optimizer
+from lorakeet_trainer.train.world import World
+
+log = logging.getLogger(__name__)
+
+Examples = list[NDArray[np.uint32]]
+_LOSS, _STOP, _ABANDONED = range(3)  # the numbers that travel with the gradients
+_EVALUATED_TOGETHER = 1024
+
+
+class Abandoned(Exception):
+    """A stop was requested, and the work in hand would not have finished in time."""
+
+
+class CutTooLarge(Exception):
+    """FSDP ran out of memory. Its ranks cannot redo a step on their own, so they must start again with this cut."""
+
+    def __init__(self, cut: Cut) -> None:
+        super().__init__()
+        self.cut = cut
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    norm: float
+    stop: bool  # the same on every rank
+
+
+def _targets(examples: Examples) -> int:
+    return sum(int((example >> TARGET_BIT).sum()) for example in examples)
+
+
+class Engine:
+    def __init__(
+        self, forward: Forward, spec: Spec, cut: Cut, blocks: int, sharded: bool, world: World, reporter: Reporter
+    ) -> None:
+        self.forward, self.cut, self._spec, self._blocks, self._sharded = forward, cut, spec, blocks, sharded
+        self._world, self._reporter = world, reporter
+        self.optimizer = Optimizer(trainable(forward.model), spec.training, extras=3)
+        self._seconds_per_token = 0.0
+        self._proven = False
+        # LongRoPE switches frequencies by the longest position in the batch, so long and short must not share one.
+        rope = getattr(forward.model.config.get_text_config(), "rope_parameters", None) or {}
+        self._rope_switch = (
+            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+        )
+
+    def gradients(self, examples: Examples, seed: int, loss_scale: float) -> StepResult:
+        """Leaves the gradients of the step's mean loss, times `loss_scale`, in the optimizer."""
+        count, extras = _targets(examples), self.optimizer.extras
+        self.forward.model.train()
+        unreached = self._watch_first_gradients()
+
+        def reset() -> None:
+            self.optimizer.zero()
+            torch.manual_seed(seed)
+
+        def accumulate(batch: Examples, weight: float) -> None:
+            loss = self.forward.loss_sum(batch) * (weight / count)
+            (loss * loss_scale).backward()
+            extras[_LOSS] += loss.detach().to(extras.device)
+
+        finished = self._run(examples, reset, accumulate)
+        extras[_ABANDONED].fill_(not finished)
+        extras[_STOP].fill_(self._world.seconds_since_stop() is not None)
+        norm = self.optimizer.reduce(self._world)
+        *values, total = torch.cat([extras, norm[None]]).tolist()  # the step's one wait for the GPU
+        if values[_ABANDONED]:
+            raise Abandoned
+        if unreached:
+            message = f"no gradient reaches {min(unreached)}, which the model does not use on text"
+            raise Failure(Reason.INVALID_SPEC, f"{message}; name only layers that it does use in lora.targetModules")
+        return StepResult(values[_LOSS], total / loss_scale, bool(values[_STOP]))
+
+    def _watch_first_gradients(self) -> set[str]:
+        """A set that empties as gradients arrive. Only the first rank is sure to get an example."""
+        if self._proven or self._world.rank:
+            return set()
+        self._proven = True
+        # An expert that no token chose is no fault.
+        waiting = {name: p for name, p in self.optimizer.parameters.items() if ".experts." not in name}
+        unreached, hooks = set(waiting), {}
+
+        def arrive(name: str, _: Any) -> None:
+            unreached.discard(name)
+            hooks[name].remove()
+
+        for name, parameter in waiting.items():
+            hooks[name] = parameter.register_post_accumulate_grad_hook(partial(arrive, name))
+        return unreached
+
+    @torch.no_grad()
+    def evaluate(self, tokens: TokenFile) -> float:
+        self.forward.model.eval()
+        total, count = 0.0, 0
+        sums = torch.zeros(2, dtype=torch.float64, device=self.forward.device)
+
+        def accumulate(batch: Examples, weight: float) -> None:
+            sums[0] += self.forward.loss_sum(batch) * weight
+
+        for start in range(0, len(tokens), _EVALUATED_TOGETHER):
+            examples = [tokens[index] for index in range(start, min(start + _EVALUATED_TOGETHER, len(tokens)))]
+            finished = self._run(examples, sums.zero_, accumulate)
+            sums[1] = not finished
+            loss, abandoned = self._world.reduce(sums).tolist()
+            if abandoned:
+                raise Abandoned
+            total, count = total + loss, count + _targets(examples)
+        return total / count
+
+    def _run(self, examples: Examples, reset: Callable[[], Any], work: Callable[[Examples, float], None]) -> bool:
+        """This rank's share, from the start again after running out of memory. False if it gave up for a stop."""
+        while True:
+            reset()
+            self.forward.recomputed = self.cut.recomputed
+            batches = self._batches(examples)
+            left = sum(len(example) for batch, _ in batches for example in batch)
+            try:
+                for batch, weight in batches:
+                    if self._out_of_time(left):
+                        return False
+                    started, size = time.monotonic(), sum(map(len, batch))
+                    work(batch, weight)
+                    self._seconds_per_token, left = (time.monotonic() - started) / size, left - size
+                    self._reporter.beat()
+                return True
+            except torch.OutOfMemoryError:
+                pass  # handled below, once the traceback has let go of the tensors
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._shrink(batch)
+
+    def _batches(self, examples: Examples) -> list[tuple[Examples, float]]:
+        cut_up = packed_batches if self.forward.attention.packed else padded_batches
+        by_rank = []
+        for share in share_out([len(example) for example in examples], self._world.size):
+            groups = [
+                [examples[i] for i in share if (len(examples[i]) > self._rope_switch) == long] for long in (True, False)
+            ]
+            by_rank.append(
+                [
+                    ([group[i] for i in batch], 1.0)
+                    for group in groups
+                    for batch in cut_up(list(map(len, group)), self.cut.tokens)
+                ]
+            )
+        own = by_rank[self._world.rank]
+        if self._sharded:
+            # Every rank must take part in every gathering of weights, so the idle ones run a batch of no weight.
+            filler = np.array([0, 1 << TARGET_BIT], np.uint32)
+            own += [([filler], 0.0)] * (max(map(len, by_rank)) - len(own))
+        return own
+
+    def _out_of_time(self, tokens_left: int) -> bool:
+        """Half of the grace period is for finishing, and half for saving."""
+        waited = self._world.seconds_since_stop()
+        grace = self._spec.pod.termination_grace_period_seconds
+        late = waited is not None and waited + tokens_left * self._seconds_per_token > grace / 2
+        return not self._world.least(not late) if self._sharded else late
+
+    def _shrink(self, failed: Examples) -> None:
+        tokens = sum(map(len, failed))
+        may_recompute = self._spec.runtime.activation_checkpointing != "never"
+        if len(failed) > 1:
+            self.cut = Cut(max(tokens // 2, 1), self.cut.recomputed)
+        elif may_recompute and self.cut.recomputed < self._blocks:
+            self.cut = Cut(
+                self.cut.tokens, min(max(2 * self.cut.recomputed, math.ceil(self._blocks / 4)), self._blocks)
+            )
+        else:
+            first = "lower training.maxLength" if may_recompute else "set runtime.activationCheckpointing to auto"
+            raise Failure(
+                Reason.OUT_OF_MEMORY, f"one example of {tokens} tokens does not fit on the GPU; {first}, {ADVICE}"
+            )
+        message = (
+            f"the GPU ran out of memory; going on with micro-batches of {self.cut.tokens} tokens and "
+            f"{self.cut.recomputed} of {self._blocks} layers recomputed, which changes only the speed"
+        )
+        log.info("%s", message)
+        self._reporter.notify("OutOfMemoryRecovered", message)
+        if self._sharded:
+            raise CutTooLarge(self.cut)

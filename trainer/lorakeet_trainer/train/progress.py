@@ -1,0 +1,66 @@
+"""Shows how far training is: a bar on a terminal, plain lines elsewhere, and the report."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from lorakeet.base import Json
+from lorakeet.status import Progress, short_duration, utc_now
+from lorakeet_trainer.train.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+_RECENT_STEPS = 20
+
+
+def progress_of(step: int, metrics: list[Json], schedule: Schedule) -> Progress:
+    percent = 100 * step // schedule.total
+    progress = Progress(
+        step=step,
+        total_steps=schedule.total,
+        percent=percent,
+        epoch=round(step / schedule.steps_per_epoch, 3),
+        summary=f"{step}/{schedule.total} ({percent}%)",
+        updated_at=utc_now(),
+    )
+    if recent := [row for row in metrics[-_RECENT_STEPS:] if row["step"]]:
+        seconds = sum(row["seconds"] for row in recent)
+        progress.loss = round(recent[-1]["loss"], 4)
+        progress.tokens_per_second = round(sum(row["tokens"] for row in recent) / seconds, 1)
+        progress.seconds_remaining = round(seconds / len(recent) * (schedule.total - step))
+        progress.time_left = short_duration(progress.seconds_remaining)
+    return progress
+
+
+class Display:
+    def __init__(self, every: int, bar: Any) -> None:
+        self._every, self._bar, self._first = every, bar, True
+
+    def show(self, progress: Progress, row: Json) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(
+                f"loss {progress.loss:.4f}, {progress.tokens_per_second:,.0f} tokens/s", refresh=False
+            )
+            self._bar.update()
+        elif self._first or progress.step % self._every == 0 or progress.step == progress.total_steps:
+            log.info(
+                "step %d/%d  loss %.4f  gradient norm %.3g  rate %.3g  %.0f tokens/s  %s left",
+                *(progress.step, progress.total_steps, row["loss"], row["gradNorm"], row["learningRate"]),
+                *(progress.tokens_per_second, progress.time_left),
+            )
+        self._first = False
+
+
+@contextmanager
+def display(step: int, total: int, every: int, leader: bool) -> Iterator[Display]:
+    with ExitStack() as stack:
+        bar = None
+        if leader and sys.stderr.isatty():
+            stack.enter_context(logging_redirect_tqdm())
+            bar = stack.enter_context(tqdm(initial=step, total=total, unit="step", dynamic_ncols=True))
+        yield Display(every, bar)

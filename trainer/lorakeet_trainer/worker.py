@@ -1,0 +1,85 @@
+"""One process of a stage, as the launcher starts it. It leaves its state in a file and its verdict in its exit code."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+from lorakeet.errors import Failure
+from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, Report, Task
+from lorakeet_trainer.reporter import Reporter, log_to_stderr, safe
+from lorakeet_trainer.signals import exit_now, on_stop
+from lorakeet_trainer.storage import StoreUnavailable
+
+log = logging.getLogger("lorakeet_trainer.worker")
+
+
+class ReportFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self._written_at, self._activity = path, 0.0, ""
+
+    def publish(self, report: Report) -> None:
+        if time.monotonic() - self._written_at > 0.2 or (report.activity or "") != self._activity:
+            self.write(report)
+
+    def write(self, report: Report) -> None:
+        self._written_at, self._activity = time.monotonic(), report.activity or ""
+        draft = self._path.with_suffix(".new")
+        draft.write_text(report.to_json(), encoding="utf-8")
+        draft.replace(self._path)
+
+
+def _run(stage: str, task: Task, place: list[int], reporter: Reporter, scratch: Path) -> int:
+    # Imported here, where a stop is already handled: torch takes seconds.
+    import lorakeet_trainer.model  # noqa: F401
+
+    if stage == "check":
+        from lorakeet_trainer.check import check
+
+        check(task.job, reporter, scratch)
+        return 0
+
+    from lorakeet_trainer.train.stage import require_devices, train
+    from lorakeet_trainer.train.world import PeerLost, World
+
+    assert task.run_id
+    require_devices(task.job.spec.resources.gpus, reporter)
+    try:
+        return 0 if train(task.job.spec, task.run_id, World(*place), reporter, scratch) else EXIT_INTERRUPTED
+    except PeerLost as error:
+        log.error("lost the connection to another rank: %s", error)
+        return EXIT_PEER_LOST
+
+
+def _end_with_parent() -> None:
+    """The launcher holds the other end of standard input. Were it killed, this process would train on unseen."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    stage, scratch, place = sys.argv[1], Path(sys.argv[2]), [int(number) for number in sys.argv[3:]]
+    node, _, local_rank, local_size = place
+    rank = node * local_size + local_rank
+    log_to_stderr(f"[rank {rank}] " if rank else "", logging.WARNING if local_rank else logging.INFO)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    file = ReportFile(scratch / f"report-{local_rank}.json")
+    reporter = Reporter(file.publish)
+    with on_stop(lambda: exit_now(EXIT_INTERRUPTED)):
+        try:
+            code = _run(stage, Task.model_validate_json((scratch / "task.json").read_bytes()), place, reporter, scratch)
+        except Failure as failure:
+            reporter.fail(failure)
+            code = failure.exit_code
+        except Exception as error:
+            log.error("%s", error, exc_info=not isinstance(error, StoreUnavailable))
+            reporter.report.message = safe(f"{type(error).__name__}: {error}", 1000)
+            code = 1
+        file.write(reporter.report)
+        exit_now(code)
+
+
+if __name__ == "__main__":
+    main()
