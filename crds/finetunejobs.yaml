@@ -60,7 +60,7 @@ spec:
               model:
                 properties:
                   uri:
-                    description: A Hub model, or a folder with `config.json`, safetensors weights and a tokenizer.
+                    description: A Hub repository, or a folder as `save_pretrained` writes it, with safetensors weights.
                     maxLength: 4096
                     minLength: 1
                     type: string
@@ -69,7 +69,7 @@ spec:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: The branch, tag or commit of a Hub model.
+                    description: The branch, tag or commit of a Hub repository.
                   quantization:
                     description: 'How the frozen weights are stored while training; `nf4` is QLoRA. Default: none.'
                     enum:
@@ -89,6 +89,10 @@ spec:
                     - float16
                     - float32
                     type: string
+                  trustRemoteCode:
+                    description: 'Allow the Python files that come with the model to run, with the pod''s credentials. Default:
+                      false.'
+                    type: boolean
                 required:
                 - uri
                 type: object
@@ -555,6 +559,33 @@ spec:
                       type: string
                     maxItems: 64
                     type: array
+                  rsLora:
+                    description: 'Scale by `alpha / sqrt(rank)` instead. Default: false.'
+                    type: boolean
+                  dora:
+                    description: 'Also learn a magnitude for each output (DoRA). Default: false.'
+                    type: boolean
+                  initFrom:
+                    properties:
+                      uri:
+                        description: A Hub repository, or a folder as `save_pretrained` writes it, with safetensors weights.
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                        pattern: ^((hf|s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                      revision:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The branch, tag or commit of a Hub repository.
+                    required:
+                    - uri
+                    type: object
+                    description: An adapter to continue from. Fields above that you leave unset are taken from it, except
+                      `dropout`.
+                    x-kubernetes-validations:
+                    - rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
+                      message: revision needs an hf:// uri
                 type: object
                 description: The adapters.
               training:
@@ -645,6 +676,11 @@ spec:
                 description: Where results go.
               resources:
                 properties:
+                  nodes:
+                    description: 'Training pods. Default: 1.'
+                    maximum: 256
+                    minimum: 1
+                    type: integer
                   gpus:
                     description: 'GPUs on each node; 0 trains on the CPU. Default: 1.'
                     maximum: 64
@@ -659,12 +695,12 @@ spec:
                     minimum: 0
                     pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
                     x-kubernetes-int-or-string: true
-                    description: The training pod's CPU request.
+                    description: Each training pod's CPU request.
                   memory:
                     minimum: 0
                     pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
                     x-kubernetes-int-or-string: true
-                    description: The training pod's memory request and limit.
+                    description: Each training pod's memory request and limit. When unset, the request is the check's estimate.
                 type: object
                 description: What training runs on.
               helperPods:
@@ -688,6 +724,44 @@ spec:
                 description: The pods that need no GPU, such as the check's.
               runtime:
                 properties:
+                  strategy:
+                    description: 'A copy on each GPU, layers spread over a node''s GPUs, or FSDP. `auto` takes the fastest
+                      that fits. Default: auto.'
+                    enum:
+                    - auto
+                    - replicate
+                    - split
+                    - shard
+                    type: string
+                  offload:
+                    description: 'Where frozen layers that do not fit may wait; `disk` fills host memory first. Default: none.'
+                    enum:
+                    - none
+                    - cpu
+                    - disk
+                    type: string
+                  maxMemory:
+                    properties:
+                      gpu:
+                        minimum: 0
+                        pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
+                        x-kubernetes-int-or-string: true
+                        description: On each GPU.
+                      cpu:
+                        minimum: 0
+                        pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
+                        x-kubernetes-int-or-string: true
+                        description: In each pod's host memory.
+                    type: object
+                    description: Caps on the frozen weights kept in each place.
+                  attention:
+                    description: '`auto` is `flash` where the GPU and the model allow it, and else `sdpa`. Default: auto.'
+                    enum:
+                    - auto
+                    - sdpa
+                    - flash
+                    - eager
+                    type: string
                   activationCheckpointing:
                     description: 'Recompute activations in the backward pass to save memory; `auto` does when they would not
                       fit. Default: auto.'
@@ -702,8 +776,37 @@ spec:
                     type: integer
                     description: The most tokens in one forward pass; a longer example gets a pass of its own. Chosen for
                       you when unset.
+                  stallSeconds:
+                    description: 'In a pod, a trainer that does nothing for this long is ended, which counts as a crash. Default:
+                      1800.'
+                    maximum: 2147483647
+                    minimum: 10
+                    type: integer
                 type: object
                 description: How a step is computed. These change results by rounding and the dropout draw only.
+                x-kubernetes-validations:
+                - rule: '!has(self.strategy) || self.strategy != ''shard'' || !has(self.offload) || self.offload == ''none'''
+                  message: strategy shard cannot offload; use split or replicate
+              checkpoint:
+                properties:
+                  everySteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Either trigger writes a checkpoint.
+                  everySeconds:
+                    description: 'Counted from the last checkpoint. Default: 600.'
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  keep:
+                    description: 'How many stay while the run is unfinished. Each holds the best adapter so far as well. Default:
+                      2.'
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                type: object
+                description: When training is saved, besides on every graceful stop.
               tracking:
                 properties:
                   logEverySteps:
@@ -921,11 +1024,31 @@ spec:
                     type: integer
                 type: object
                 description: Settings for the job's pods.
+              suspend:
+                description: 'Checkpoint and release the GPUs, until this is false again. Default: false.'
+                type: boolean
+              pauseAtStep:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: Checkpoint and suspend after this step, on the full run's schedule. Raise or remove it to go
+                  on.
               maxRetries:
-                description: 'How often a crashed stage is tried again. Preemption and eviction do not count. Default: 3.'
+                description: 'How often a crashed stage is tried again. Preemption, eviction and suspension do not count.
+                  Default: 3.'
                 maximum: 2147483647
                 minimum: 0
                 type: integer
+              activeDeadlineSeconds:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: A limit on the pods' running time over all attempts. Queueing and suspension do not count.
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: When to remove a finished job's Jobs and pods. The FineTuneJob stays.
             required:
             - model
             - datasets
@@ -1020,6 +1143,31 @@ spec:
                     description: Evaluation examples.
                 type: object
                 description: What the check found.
+              estimate:
+                properties:
+                  gpuMemory:
+                    type: string
+                    description: The least that each GPU needs. Training uses more where there is more, to go faster.
+                  hostMemory:
+                    description: For each training pod.
+                    type: string
+                required:
+                - hostMemory
+                type: object
+                description: The memory that training needs.
+              checkpoint:
+                properties:
+                  step:
+                    description: 'A lower bound: resuming asks the store.'
+                    type: integer
+                  uri:
+                    description: Its folder.
+                    type: string
+                required:
+                - step
+                - uri
+                type: object
+                description: The last checkpoint that was reported.
               progress:
                 properties:
                   step:
@@ -1099,17 +1247,100 @@ spec:
               ledger:
                 description: The operator's own records. Not an interface.
                 properties:
+                  request:
+                    type: string
+                    description: A hash of the current request.
                   checked:
                     type: string
-                    description: A hash of the request whose check passed.
+                    description: That of the last request whose check passed.
+                  finished:
+                    type: string
+                    description: That of the last request whose run finished.
+                  outputUri:
+                    type: string
+                    description: Of the checked request.
+                  footprint:
+                    description: What the estimate is computed from.
+                    properties:
+                      blockCount:
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      blockWeights:
+                        description: All decoder blocks' frozen weights, as stored.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      largestBlock:
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      otherWeights:
+                        description: Embeddings, head and the like, which are never quantized, offloaded or sharded.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      largestMatrix:
+                        description: Expanded for a moment when it is quantized or offloaded.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      trainableParameters:
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      blockActivations:
+                        description: What one block keeps of one token for the backward pass.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      blockInput:
+                        description: What a block that is recomputed keeps instead.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      logits:
+                        description: Of one target.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      longestTokens:
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      stepTokens:
+                        description: In an average step.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      targetShare:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                    required:
+                    - blockCount
+                    - blockWeights
+                    - largestBlock
+                    - otherWeights
+                    - largestMatrix
+                    - trainableParameters
+                    - blockActivations
+                    - blockInput
+                    - logits
+                    - longestTokens
+                    - stepTokens
+                    - targetShare
+                    type: object
                   settled:
                     additionalProperties:
                       type: integer
                     description: For each stage, how many of its Jobs have ended and been accounted for.
                     type: object
-                  retries:
-                    description: 'Crashes that count against `maxRetries`. Default: 0.'
-                    type: integer
+                  crashes:
+                    additionalProperties:
+                      type: integer
+                    description: For each stage, those that count against `maxRetries`.
+                    type: object
                   setbacks:
                     description: 'Attempts in a row that ended without progress; they set the back-off. Default: 0.'
                     type: integer
@@ -1117,6 +1348,21 @@ spec:
                     format: date-time
                     type: string
                     description: When the back-off ends.
+                  lastSetback:
+                    type: string
+                    description: Why the last attempt ended.
+                  runningSeconds:
+                    description: 'Of the pods that have ended. Default: 0.'
+                    type: integer
+                  runningSince:
+                    format: date-time
+                    type: string
+                    description: When the pods that run now started.
+                  notices:
+                    description: The reasons of the warnings that have been made Events.
+                    items:
+                      type: string
+                    type: array
                 type: object
             type: object
             default:

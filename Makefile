@@ -1,0 +1,67 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+REGISTRY ?= localhost
+TAG ?= $(shell cut -d'"' -f2 api/lorakeet/version.py)
+CLUSTER := hack/cluster/cluster
+BIN := .venv/bin
+INSTALLED := .venv/installed
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: help install run test test-gpu test-install e2e demo down lint generate pin images push
+
+help:  ## List these commands
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+install: $(INSTALLED)  ## Make .venv, with CPU torch unless there is a GPU
+
+$(INSTALLED): pyproject.toml $(wildcard requirements/*.txt) hack/install-torch
+	$(PYTHON) -m venv .venv
+	PIP_CONSTRAINT=requirements/trainer.txt hack/install-torch .venv
+	$(BIN)/python -m pip install --quiet $(addprefix -r ,$(wildcard requirements/*.txt)) --editable .
+	touch $@
+
+run: install  ## Train the quickstart on this machine
+	$(BIN)/lorakeet run examples/quickstart.yaml
+
+test: install  ## Unit and trainer tests, and the operator against a real API server
+	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu:  ## The tests that need a GPU; they use no network, and .venv only if there is one
+	PYTHONPATH=api:trainer:cli $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest tests/gpu $(ARGS)
+
+test-install: install  ## Run the quickstart from a wheel and from a git install
+	$(BIN)/python -m pytest -m install tests/install $(ARGS)
+
+e2e: install  ## Build the images and run real jobs in a real cluster
+	trap '$(CLUSTER) down' EXIT; $(CLUSTER) up && $(CLUSTER) exec $(BIN)/python -m pytest -m e2e tests/e2e $(ARGS)
+
+demo: install  ## Run the quickstart in a cluster, and leave it up
+	$(BIN)/python -m hack.demo fetch
+	$(CLUSTER) up
+	$(CLUSTER) exec $(BIN)/python -m hack.demo run
+
+down:  ## Remove that cluster
+	$(CLUSTER) down
+
+lint: install  ## Style, types, import rules, generated files, chart, scripts and workflows
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m hack.generate --check
+	$$($(BIN)/python -m hack.tools test)/helm lint --strict --kube-version 1.34.0 charts/lorakeet
+	export PATH=$$($(BIN)/python -m hack.tools lint):$$PATH && actionlint && \
+		shellcheck .ci/run hack/install-torch $(CLUSTER) hack/cluster/*.sh
+
+generate: install  ## Rewrite the CRD, the JSON schema and the field reference from the API models
+	$(BIN)/python -m hack.generate
+
+pin: install  ## Rewrite requirements/ from what .venv holds
+	$(BIN)/python -m hack.pin
+
+images:  ## Build the three images with Docker, for REGISTRY
+	docker build -f Dockerfile.operator -t $(REGISTRY)/lorakeet-operator:$(TAG) .
+	docker build -f Dockerfile.trainer -t $(REGISTRY)/lorakeet-trainer:$(TAG)-cpu --build-arg FLAVOR=cpu .
+	docker build -f Dockerfile.trainer -t $(REGISTRY)/lorakeet-trainer:$(TAG) .
+
+push: images  ## Build them and push them
+	for image in operator:$(TAG) trainer:$(TAG)-cpu trainer:$(TAG); do docker push $(REGISTRY)/lorakeet-$$image || exit; done

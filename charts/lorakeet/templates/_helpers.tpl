@@ -1,0 +1,14 @@
+{{- define "lorakeet.name" -}}
+{{ ternary .Release.Name (printf "%s-lorakeet" .Release.Name) (contains "lorakeet" .Release.Name) | trunc 50 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "lorakeet.selector" -}}
+app.kubernetes.io/name: lorakeet
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "lorakeet.labels" -}}
+{{ include "lorakeet.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}

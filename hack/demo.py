@@ -1,0 +1,37 @@
+"""The quickstart in the test cluster. That may have no route out, so `fetch` gets the model and `run` uploads it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+from huggingface_hub import snapshot_download
+
+from hack.s3 import cluster_bucket, upload_folder
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def main() -> None:
+    job = yaml.safe_load((EXAMPLES / "quickstart.yaml").read_bytes())
+    spec, fetching = job["spec"], sys.argv[1] == "fetch"
+    repo, files = spec["model"]["uri"].removeprefix("hf://"), ["*.json", "*.txt", "model.safetensors"]
+    model = snapshot_download(repo, allow_patterns=files, ignore_patterns="*/*", local_files_only=not fetching)
+    if fetching:
+        return
+    with cluster_bucket("demo") as bucket:
+        upload_folder(bucket, Path(model), "model")
+        bucket.put("parrots.jsonl", EXAMPLES / spec["datasets"][0]["uri"])
+    spec["model"]["uri"], spec["datasets"][0]["uri"] = "s3://demo/model", "s3://demo/parrots.jsonl"
+    spec |= {"output": {"uri": "s3://demo/adapters"}, "pod": {"envFrom": [{"secretRef": {"name": "s3"}}]}}
+    subprocess.run(["kubectl", "apply", "-f", "-"], input=json.dumps(job), text=True, check=True)
+    with subprocess.Popen(["kubectl", "get", "ftj", "quickstart", "--watch"]) as watch:
+        waited = subprocess.run(["kubectl", "wait", "ftj/quickstart", "--for", "condition=Succeeded", "--timeout", "10m"])
+        watch.kill()
+    print("\nExplore with `hack/cluster/cluster exec kubectl describe ftj`. Remove the cluster with `make down`.")
+    sys.exit(waited.returncode)
+
+
+if __name__ == "__main__":
+    main()

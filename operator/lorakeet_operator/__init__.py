@@ -1,0 +1,1 @@
+"""Runs FineTuneJobs on Kubernetes. `reconcile` decides, `controller` acts."""

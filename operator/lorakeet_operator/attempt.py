@@ -1,0 +1,143 @@
+"""Reads one Job and its pods: whether it has ended and how, or what it is waiting for."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from lorakeet.base import Json
+from lorakeet.errors import Reason
+from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, REPORT_PREFIX, Report
+from lorakeet_operator.manifests import CONTAINER, STAGE_LABEL
+
+_STUCK_CONTAINER = {
+    "ErrImagePull": "ImagePullFailed",
+    "ImagePullBackOff": "ImagePullFailed",
+    "ErrImageNeverPull": "ImagePullFailed",
+    "InvalidImageName": "ImagePullFailed",
+    "CreateContainerConfigError": "MissingConfiguration",
+    "CreateContainerError": "ContainerNotCreated",
+}
+
+
+@dataclass(frozen=True)
+class Ending:
+    # A failure is final, a crash counts against maxRetries, and an interruption is free.
+    kind: Literal["success", "failure", "crash", "interruption"]
+    message: str = ""
+    reason: Reason | None = None
+    report: Report | None = None
+
+
+def condition(resource: Json, kind: str, status: str = "True") -> Json | None:
+    conditions = resource.get("status", {}).get("conditions") or []
+    return next((item for item in conditions if item["type"] == kind and item["status"] == status), None)
+
+
+def container_state(pod: Json, state: str) -> Json:
+    statuses = pod.get("status", {}).get("containerStatuses") or []
+    return next((item["state"].get(state) for item in statuses if item["name"] == CONTAINER), None) or {}
+
+
+def has_ended(pod: Json) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def running_since(pod: Json) -> datetime | None:
+    started = container_state(pod, "running").get("startedAt")
+    return datetime.fromisoformat(started) if started and not has_ended(pod) else None
+
+
+def is_first(pod: Json) -> bool:
+    """The pod with the first rank, which alone reports progress and results."""
+    return pod["metadata"].get("annotations", {}).get("batch.kubernetes.io/job-completion-index", "0") == "0"
+
+
+def outcome_of(pod: Json) -> Report | None:
+    return Report.parse(container_state(pod, "terminated").get("message", ""))
+
+
+def job_uid_of(pod: Json) -> str | None:
+    return next((owner["uid"] for owner in pod["metadata"].get("ownerReferences", []) if owner["kind"] == "Job"), None)
+
+
+def ending(job: Json, pods: list[Json], last_report: Report | None) -> Ending | None:
+    """None until the Job and all its pods have ended."""
+    failed = condition(job, "Failed")
+    if not (failed or condition(job, "Complete")) or not all(map(has_ended, pods)):
+        return None
+    stage = job["metadata"]["labels"][STAGE_LABEL]
+    report = next((outcome for pod in pods if is_first(pod) and (outcome := outcome_of(pod))), last_report)
+    if report and (report.adapter_sha256 or (not failed and stage == "check" and report.run_hash and report.footprint)):
+        return Ending("success", report=report)
+    if not failed:
+        if any(map(is_first, pods)):
+            return Ending(
+                "crash", "the pod ended without a result; pod.image must be built from a Lorakeet trainer image"
+            )
+        return Ending("interruption", "the pod was removed before its result was read")
+    for outcome in [*map(outcome_of, pods), report]:
+        if outcome and outcome.failure:
+            return Ending("failure", outcome.message or "", outcome.failure, report)
+    if any(container_state(pod, "terminated").get("reason") == "OOMKilled" for pod in pods):
+        field = "resources.memory" if stage == "train" else "helperPods.memory"
+        message = f"the {stage} pod was killed for using too much host memory (OOMKilled); raise {field}"
+        return Ending("failure", message, Reason.OUT_OF_MEMORY, report)
+    disruption = next((found for pod in pods if (found := condition(pod, "DisruptionTarget"))), None)
+    rule = re.search(r"rule at index (\d)$", failed.get("message", ""))
+    crashed = [pod for pod in pods if _crashed(pod)]
+    # A pod that is deleted and does not stop in time is killed, and may be gone by now.
+    killed_on_removal = not crashed and "exit code 137" in failed.get("message", "")
+    if disruption or (rule and rule[1] == "0"):
+        cause = (disruption or {}).get("message") or "evicted or preempted"
+        return Ending("interruption", f"the pod was disrupted: {cause}", report=report)
+    if crashed or (rule and rule[1] == "2" and not killed_on_removal):
+        return Ending("crash", _last_words(crashed[0]) if crashed else failed["message"], report=report)
+    refused = next((pod["status"]["message"] for pod in pods if pod["status"].get("message")), None)
+    return Ending("interruption", refused or "the pod was stopped", report=report)
+
+
+def _crashed(pod: Json) -> bool:
+    code = container_state(pod, "terminated").get("exitCode", 0)
+    return code not in (0, EXIT_INTERRUPTED, EXIT_PEER_LOST) and "deletionTimestamp" not in pod["metadata"]
+
+
+def _last_words(pod: Json) -> str:
+    if (outcome := outcome_of(pod)) and outcome.message:
+        return outcome.message
+    state = container_state(pod, "terminated")
+    lines = [line for line in state.get("message", "").splitlines() if not line.startswith(REPORT_PREFIX)]
+    return "\n".join([f"exit code {state['exitCode']}", *lines[-12:]])
+
+
+def obstacle(job: Json, pods: list[Json], warning: Json | None) -> tuple[str, str] | None:
+    """A reason and a message, if something keeps the pods from starting. `warning` is the newest warning Event."""
+    if job["spec"].get("suspend"):
+        queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+        waits_for = f"admission by the Kueue queue {queue}" if queue else "whatever suspended it"
+        return "Queued", f"Job {job['metadata']['name']} is waiting for {waits_for}"
+    for pod in pods:
+        if unscheduled := condition(pod, "PodScheduled", "False"):
+            message = unscheduled.get("message", "")
+            if re.search(r"persistentvolumeclaim .* not found", message):
+                return (
+                    "MissingConfiguration",
+                    f"{message.partition(' preemption:')[0]} Create the claim in this namespace.",
+                )
+            return unscheduled.get("reason", "Unschedulable"), message
+        waiting = container_state(pod, "waiting")
+        if reason := _STUCK_CONTAINER.get(waiting.get("reason", "")):
+            if reason == "ImagePullFailed":
+                # Not the kubelet's text, which alternates between two forms at each try.
+                image = pod["status"]["containerStatuses"][0]["image"]
+                return reason, f"cannot pull the image {image}; check its name, and pod.imagePullSecrets"
+            return reason, waiting.get("message", "")
+    if not warning:
+        return None
+    # Each try has a new pod name, which would rewrite the status.
+    message = re.sub(r'^Error creating: pods "[^"]*" is ', "the pod is ", warning.get("message", ""))
+    if "violates PodSecurity" in message:
+        return "PodSecurityViolation", message
+    if re.search(r"(exceeded|failed) quota", message):
+        return "QuotaExceeded", message
+    return ("MissingConfiguration" if "not found" in message else warning.get("reason", "PodNotStarted")), message

@@ -1,0 +1,123 @@
+"""The operator's calls to the API server, as plain JSON."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from kubernetes.aio import config
+from kubernetes.aio.client import ApiClient
+
+from lorakeet.base import Json
+from lorakeet.job import GROUP, KIND, PLURAL, VERSION
+from lorakeet.status import utc_now
+from lorakeet_operator.manifests import CONTAINER
+
+_ROOTS = {PLURAL: f"/apis/{GROUP}/{VERSION}", "jobs": "/apis/batch/v1"}
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+
+@dataclass
+class ApiError(Exception):
+    code: int
+    message: str
+
+
+def _path(plural: str, namespace: str | None, *rest: str) -> str:
+    return "/".join([_ROOTS.get(plural, "/api/v1"), *(["namespaces", namespace] if namespace else []), plural, *rest])
+
+
+class Cluster:
+    """Not the client's generated classes, whose models would be built and thrown away on each call."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    @classmethod
+    async def connect(cls) -> "Cluster":
+        if "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config()
+        else:
+            await config.load_kube_config()
+        return cls(ApiClient())
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _call(self, method: str, path: str, body: Json | None = None, accept: str = "*/*", **query: Any) -> bytes:
+        headers = {"Accept": accept, "Content-Type": "application/json"}
+        request = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params=headers,
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response = await self._client.call_api(*request, _request_timeout=30)
+        content: bytes = await response.read()
+        if response.status >= 400:
+            stated = response.getheader("Content-Type", "").startswith("application/json")
+            raise ApiError(response.status, json.loads(content)["message"] if stated else response.reason)
+        return content
+
+    async def get(self, plural: str, namespace: str, name: str) -> Json:
+        return json.loads(await self._call("GET", _path(plural, namespace, name)))
+
+    async def items(
+        self, plural: str, namespace: str | None, metadata_only: bool = False, **selectors: str
+    ) -> list[Json]:
+        accept = _METADATA_ONLY if metadata_only else "application/json"
+        return json.loads(await self._call("GET", _path(plural, namespace), None, accept, **selectors))["items"] or []
+
+    async def create(self, manifest: Json) -> None:
+        """Strictly, so that a misspelt key in the user's pod settings is refused instead of dropped."""
+        path = _path(f"{manifest['kind'].lower()}s", manifest["metadata"]["namespace"])
+        try:
+            await self._call("POST", path, manifest, fieldValidation="Strict")
+        except ApiError as error:
+            if error.code != 409:
+                raise
+
+    async def delete_job(self, job: Json) -> None:
+        """In the foreground: the Job stays until its pods have saved and gone."""
+        metadata = job["metadata"]
+        options = {"propagationPolicy": "Foreground", "preconditions": {"uid": metadata["uid"]}}
+        try:
+            await self._call("DELETE", _path("jobs", metadata["namespace"], metadata["name"]), options)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+
+    async def write_status(self, resource: Json, status: Json) -> None:
+        """Refused if the resource has changed since it was read."""
+        metadata = resource["metadata"]
+        path = _path(PLURAL, metadata["namespace"], metadata["name"], "status")
+        await self._call("PUT", path, resource | {"status": status})
+
+    async def log_tail(self, pod: Json) -> str:
+        # By lines: `sinceSeconds` reads the whole log, and `limitBytes` cuts off the newest end.
+        path = _path("pods", pod["metadata"]["namespace"], pod["metadata"]["name"], "log")
+        content = await self._call("GET", path, container=CONTAINER, tailLines=20, limitBytes=1 << 18)
+        return content.decode(errors="replace")
+
+    async def newest_warning(self, about: Json) -> Json | None:
+        selector = f"involvedObject.uid={about['metadata']['uid']},type=Warning"
+        events = await self.items("events", about["metadata"]["namespace"], fieldSelector=selector)
+        # The pod's own condition says when scheduling fails, and stops saying so when it no longer does.
+        events = [event for event in events if event.get("reason") != "FailedScheduling"]
+        newest = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
+        return newest and {"reason": newest.get("reason", ""), "message": newest.get("message", "")}
+
+    async def post_event(self, resource: Json, kind: str, reason: str, message: str) -> None:
+        metadata, now = resource["metadata"], utc_now().isoformat()
+        about = {key: metadata[key] for key in ("name", "namespace", "uid")}
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"generateName": f"{metadata['name']}-", "namespace": metadata["namespace"]},
+            "involvedObject": about | {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND},
+            "source": {"component": "lorakeet"},
+        }
+        details = {"type": kind, "reason": reason, "message": message[:1024], "count": 1}
+        await self.create(event | details | {"firstTimestamp": now, "lastTimestamp": now})

@@ -1,0 +1,104 @@
+"""Carries out what `reconcile` decides."""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+from lorakeet.base import Json
+from lorakeet.job import PLURAL
+from lorakeet.status import utc_now
+from lorakeet_operator import attempt
+from lorakeet_operator.cache import Cache, trimmed
+from lorakeet_operator.cluster import ApiError, Cluster
+from lorakeet_operator.manifests import UID_LABEL
+from lorakeet_operator.poller import Poller
+from lorakeet_operator.reconcile import Decision, Observed, reconcile, stored_status
+from lorakeet_operator.settings import Settings
+from lorakeet_operator.work_queue import WorkQueue
+
+log = logging.getLogger(__name__)
+
+_WORKERS = 16
+
+
+class Controller:
+    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+        self._cluster, self._settings, self.cache = cluster, settings, Cache()
+        self._queue = WorkQueue(self._handle)
+        self._poller = Poller(cluster, self.cache, self._queue.add)
+
+    async def run(self) -> None:
+        await asyncio.gather(self._poller.run(), *(self._queue.work() for _ in range(_WORKERS)))
+
+    def notice(self, plural: str, resource: Json, deleted: bool) -> None:
+        family = self.cache.put(plural, resource)
+        # An evicted pod takes its termination message with it, and this may be the only sight of it.
+        if plural == "pods" and attempt.is_first(resource) and (outcome := attempt.outcome_of(resource)):
+            if (job_uid := attempt.job_uid_of(resource)) in family.objects["jobs"]:
+                family.reports[job_uid] = outcome
+        if deleted:
+            self.cache.remove(plural, resource)
+        for uid, owner in family.objects[PLURAL].items():
+            # What a user has just applied goes before the echoes of the operator's own work.
+            self._queue.add(
+                uid, urgent=owner.get("status", {}).get("observedGeneration") != owner["metadata"]["generation"]
+            )
+
+    async def _handle(self, uid: str) -> None:
+        family = self.cache.families.get(uid)
+        if not family or uid not in family.objects[PLURAL]:
+            return
+        jobs, pods = (list(family.objects[plural].values()) for plural in ("jobs", "pods"))
+        observed = Observed(family.objects[PLURAL][uid], jobs, pods, utc_now(), family.reports, family.warnings)
+        decision = reconcile(observed, self._settings)
+        try:
+            if _needs_certainty(observed, decision):
+                observed = await self._read_afresh(observed)
+                decision = reconcile(observed, self._settings)
+            await self._apply(observed, decision)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            self._queue.add_later(uid, 1)  # it has changed or gone, and a watch is about to say so
+
+    async def _read_afresh(self, observed: Observed) -> Observed:
+        metadata = observed.resource["metadata"]
+        namespace, selector = metadata["namespace"], f"{UID_LABEL}={metadata['uid']}"
+        resource = await self._cluster.get(PLURAL, namespace, metadata["name"])
+        if resource["metadata"]["uid"] != metadata["uid"]:
+            raise ApiError(404, "recreated")
+        # Jobs before pods: a Job that has ended is then never seen beside older states of its pods.
+        jobs = [trimmed("jobs", job) for job in await self._cluster.items("jobs", namespace, labelSelector=selector)]
+        pods = [trimmed("pods", pod) for pod in await self._cluster.items("pods", namespace, labelSelector=selector)]
+        return replace(observed, resource=trimmed(PLURAL, resource), jobs=jobs, pods=pods, now=utc_now())
+
+    async def _apply(self, observed: Observed, decision: Decision) -> None:
+        resource, metadata = observed.resource, observed.resource["metadata"]
+        for job in decision.delete:
+            await self._cluster.delete_job(job)
+        try:
+            for manifest in decision.create:
+                await self._cluster.create(manifest)
+        except ApiError as error:
+            if error.code not in (400, 403, 422):
+                raise
+            decision = reconcile(replace(observed, refusal=(error.code, error.message)), self._settings)
+        if decision.status != stored_status(resource) and "deletionTimestamp" not in metadata:
+            await self._cluster.write_status(resource, decision.status.dump())
+        for event in decision.events:
+            log.info("%s/%s: %s: %r", metadata["namespace"], metadata["name"], event.reason, event.message)
+            await self._cluster.post_event(resource, event.type, event.reason, event.message)
+        self._poller.want(metadata["uid"], decision.follow, decision.suspect)
+        if decision.wake_at:
+            self._queue.add_later(metadata["uid"], (decision.wake_at - utc_now()).total_seconds())
+
+
+def _needs_certainty(observed: Observed, decision: Decision) -> bool:
+    """The watches lag, each by its own amount. That is fine for describing a job, and not for acting on it."""
+    stored = stored_status(observed.resource).ledger
+    if not stored and not observed.jobs:
+        return False  # the first check, which is harmless to ask for twice
+    ledger = decision.status.ledger
+    assert ledger
+    counted = (stored.settled, stored.running_seconds) if stored else None
+    return bool(decision.create or decision.delete) or counted != (ledger.settled, ledger.running_seconds)

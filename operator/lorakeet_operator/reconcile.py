@@ -1,0 +1,371 @@
+"""The operator's one decision: from what is in the cluster now, what to do and what the status should say. Pure.
+
+Each stage's Jobs are numbered. `ledger.settled` counts those whose ending is in the status, and the next number is the
+stage's one open Job. Its name follows from the number, so creating it twice is harmless, and a pass may die anywhere.
+"""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from pydantic import ValidationError
+
+from lorakeet.base import Json, digest
+from lorakeet.errors import Failure, Reason
+from lorakeet.job import REQUESTED_AT
+from lorakeet.manifest import parse_job
+from lorakeet.reports import Report, Stage, estimate_for
+from lorakeet.status import Ledger, Phase, Status
+from lorakeet_operator import attempt, manifests
+from lorakeet_operator.manifests import KEY_ANNOTATION, RUN_ANNOTATION, STAGE_LABEL, STEP_ANNOTATION, Owner
+from lorakeet_operator.settings import Settings
+
+STAGES: tuple[Stage, ...] = ("check", "train")
+_JOBS_KEPT = 3  # of each stage, for their logs
+_LONGEST_BACKOFF = 300
+_USUAL_REASONS = {"Checking", "Starting", "Training", "Stopping", "Queued", "Suspended", "Paused", "Trained", "Reused"}
+
+
+@dataclass(frozen=True)
+class Observed:
+    resource: Json
+    jobs: list[Json]
+    pods: list[Json]
+    now: datetime
+    reports: dict[str, Report] = field(default_factory=dict)  # the newest, by the uid of its Job
+    warnings: dict[str, Json] = field(default_factory=dict)  # the newest warning Event, by the uid of its object
+    refusal: tuple[int, str] | None = None  # the API server's answer to this pass's create
+
+
+@dataclass(frozen=True)
+class Event:
+    type: str
+    reason: str
+    message: str
+
+
+@dataclass
+class Decision:
+    status: Status
+    create: list[Json] = field(default_factory=list)
+    delete: list[Json] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    wake_at: datetime | None = None
+    follow: Json | None = None  # the pod whose log has the reports
+    suspect: Json | None = None  # the Job or pod whose Events may say why it does not start
+
+
+def stored_status(resource: Json) -> Status:
+    try:
+        return Status.model_validate(resource.get("status") or {})
+    except ValidationError:
+        return Status()  # storage still knows what was done
+
+
+def reconcile(observed: Observed, settings: Settings) -> Decision:
+    run = _Pass(observed, settings)
+    if "deletionTimestamp" not in observed.resource["metadata"]:
+        run.decide()
+    return run.decision
+
+
+class _Pass:
+    def __init__(self, observed: Observed, settings: Settings) -> None:
+        self.observed, self.settings, self.now = observed, settings, observed.now
+        self.metadata = observed.resource["metadata"]
+        self.status = stored_status(observed.resource)
+        self.ledger = self.status.ledger = self.status.ledger or Ledger()
+        self.decision = Decision(self.status)
+        self.before = (self.status.phase, self.status.ready and self.status.ready.reason)
+
+    def decide(self) -> None:
+        edited = self._notice_edit()
+        try:
+            self.owner = Owner(parse_job(self.observed.resource), self.metadata["uid"], self.metadata.get("labels", {}))
+            self.spec = self.owner.job.spec
+        except Failure as failure:
+            self._enter("Failed", failure.reason, failure.message)
+        else:
+            self._begin_request(edited)
+            self._advance()
+        assert self.status.ready
+        if self.before != (self.status.phase, reason := self.status.ready.reason):
+            kind = "Normal" if reason in _USUAL_REASONS else "Warning"
+            self.decision.events.append(Event(kind, reason, self.status.ready.message))
+
+    def _notice_edit(self) -> bool:
+        seen = (self.metadata["generation"], self.metadata.get("annotations", {}).get(REQUESTED_AT))
+        edited = seen != (self.status.observed_generation, self.status.last_handled_requested_at)
+        self.status.observed_generation, self.status.last_handled_requested_at = seen
+        return edited
+
+    def _begin_request(self, edited: bool) -> None:
+        ledger, status = self.ledger, self.status
+        request = digest([self.spec.recipe(), self.spec.output.uri, status.last_handled_requested_at])[:16]
+        if (edited and status.phase == "Failed") or request != ledger.request:
+            ledger.request, ledger.crashes, ledger.notices, ledger.running_seconds = request, {}, [], 0
+            ledger.running_since = ledger.running_since and self.now
+            self._clear_setbacks()
+            status.phase = status.start_time = status.completion_time = None
+
+    def _clear_setbacks(self) -> None:
+        self.ledger.setbacks, self.ledger.not_before, self.ledger.last_setback = 0, None, None
+
+    def _advance(self) -> None:
+        ledger, status = self.ledger, self.status
+        self._count_running_time()
+        try:
+            # Training first: an ending belongs to the run that the last check named.
+            for stage in reversed(STAGES):
+                self._account(stage)
+            if ledger.footprint and ledger.checked == ledger.request:
+                status.estimate = estimate_for(self.spec, ledger.footprint)
+            if ledger.finished == ledger.request == ledger.checked:
+                self._succeed()
+            elif status.phase != "Failed":
+                self._work()
+        except Failure as failure:
+            earlier = ledger.checked != ledger.request and failure.reason != Reason.DEADLINE_EXCEEDED
+            note = f"\nThe earlier run {status.run_id} goes on." if earlier and self._open_job("train") else ""
+            self._enter("Failed", failure.reason, failure.message + note)
+        if status.phase == "Failed":
+            assert status.ready
+            # A mistake in an edit must not end the run that was going well.
+            spared = ledger.checked != ledger.request and status.ready.reason != Reason.DEADLINE_EXCEEDED
+            self._stop(("check",) if spared and not self.spec.suspend else STAGES)
+        self._tidy()
+
+    def _succeed(self) -> None:
+        assert self.status.adapter
+        self._stop(STAGES)
+        kept = self.status.ready if self.status.phase == "Succeeded" else None
+        self._enter("Succeeded", kept.reason if kept else "Trained", f"The adapter is at {self.status.adapter.uri}")
+
+    def _work(self) -> None:
+        ledger, spec, status = self.ledger, self.spec, self.status
+        manifests.check_paths(spec)
+        saved = status.checkpoint.step if status.checkpoint else 0
+        if spec.suspend:
+            if self._stop(STAGES):
+                self._enter("Running", "Stopping", "Saving a checkpoint before the job is suspended")
+            else:
+                self._enter("Suspended", "Suspended", "Set spec.suspend to false to go on")
+            return
+        self._enforce_deadline()
+        if ledger.checked != ledger.request:
+            self._drive("check", "Checking", ledger.request or "")
+            return
+        self._stop(("check",))
+        if spec.pause_at_step and saved >= spec.pause_at_step and not self._open_job("train"):
+            self._enter("Suspended", "Paused", f"Saved at step {saved}; raise or remove spec.pauseAtStep to go on")
+        else:
+            self._drive("train", "Pending", self._run_key())
+
+    def _run_key(self) -> str:
+        return digest([self.status.run_id, self.ledger.output_uri])[:16]
+
+    def _name(self, stage: Stage, offset: int = 1) -> str:
+        number = self.ledger.settled.get(stage, 0) + offset
+        return manifests.job_name(self.metadata["name"], self.metadata["uid"], stage, number)
+
+    def _open_job(self, stage: Stage) -> Json | None:
+        name = self._name(stage)
+        return next((job for job in self.observed.jobs if job["metadata"]["name"] == name), None)
+
+    def _pods(self, job: Json) -> list[Json]:
+        return [pod for pod in self.observed.pods if attempt.job_uid_of(pod) == job["metadata"]["uid"]]
+
+    def _live(self, stage: Stage) -> list[Json]:
+        """The stage's Jobs and pods that have not ended, whether or not they are the open one's."""
+        jobs = [job for job in self.observed.jobs if not any(attempt.condition(job, c) for c in ("Complete", "Failed"))]
+        pods = [pod for pod in self.observed.pods if not attempt.has_ended(pod)]
+        return [item for item in jobs + pods if item["metadata"]["labels"].get(STAGE_LABEL) == stage]
+
+    def _account(self, stage: Stage) -> None:
+        """Brings the open Job's reports, and its ending if it has ended, into the status."""
+        if not (job := self._open_job(stage)):
+            return
+        notes, pods = job["metadata"].get("annotations", {}), self._pods(job)
+        report = self.observed.reports.get(job["metadata"]["uid"])
+        ending = attempt.ending(job, pods, report)
+        ours = notes.get(RUN_ANNOTATION) == (self.ledger.request if stage == "check" else self._run_key())
+        if stage == "train" and ours:
+            self._record(ending.report if ending else report, final=ending is not None)
+            self.decision.follow = next((p for p in pods if attempt.is_first(p) and attempt.running_since(p)), None)
+        if not ending or ("deletionTimestamp" in job["metadata"] and ending.kind != "success"):
+            return
+        self.ledger.settled = self.ledger.settled | {stage: self.ledger.settled.get(stage, 0) + 1}
+        if ours and ending.kind == "success":
+            assert ending.report
+            self._clear_setbacks()
+            if stage == "check":
+                self._checked(ending.report)
+            else:
+                self.ledger.finished = self.ledger.checked
+        elif self._is_wanted(stage, job):
+            self._set_back(stage, ending, int(notes.get(STEP_ANNOTATION, 0)))
+
+    def _is_wanted(self, stage: Stage, job: Json) -> bool:
+        """Whether the Job is what the spec, as it is now, would start."""
+        if self.status.phase == "Failed" or (self.ledger.checked == self.ledger.request) != (stage == "train"):
+            return False
+        key = manifests.job_key(self.owner, stage, self._run_key() if stage == "train" else self.ledger.request or "")
+        return job["metadata"].get("annotations", {}).get(KEY_ANNOTATION) == key
+
+    def _record(self, report: Report | None, final: bool) -> None:
+        if not report:
+            return
+        # A pod may claim only what its stage can know, and a result counts only once the pod has ended.
+        fields = {"progress": report.progress, "checkpoint": report.checkpoint}
+        allowed = Report.model_validate(fields | {"adapter_sha256": report.adapter_sha256 if final else None})
+        allowed.record(self.status, self.metadata["name"], self.ledger.output_uri or "")
+        self._announce(report)
+
+    def _announce(self, report: Report) -> None:
+        for notice in report.notices:
+            if notice.reason not in self.ledger.notices and len(self.ledger.notices) < 32:
+                self.ledger.notices = [*self.ledger.notices, notice.reason]
+                self.decision.events.append(Event("Warning", notice.reason, notice.message))
+
+    def _checked(self, report: Report) -> None:
+        ledger, status = self.ledger, self.status
+        earlier, kept = self._run_key(), (status.progress, status.checkpoint)
+        ledger.checked, ledger.output_uri, ledger.footprint = ledger.request, self.spec.output.uri, report.footprint
+        status.progress = status.checkpoint = None
+        report.record(status, self.metadata["name"], self.spec.output.uri)
+        self._announce(report)
+        ledger.finished = ledger.request if report.adapter_sha256 else None
+        if ledger.finished:
+            self._enter("Succeeded", "Reused", "")
+        elif earlier == self._run_key():
+            status.progress, status.checkpoint = kept
+
+    def _set_back(self, stage: Stage, ending: attempt.Ending, from_step: int) -> None:
+        ledger, saved = self.ledger, self.status.checkpoint.step if self.status.checkpoint else 0
+        if ending.reason:
+            raise Failure(ending.reason, ending.message)
+        if ending.kind == "crash":
+            ledger.crashes = ledger.crashes | {stage: (count := ledger.crashes.get(stage, 0) + 1)}
+            if count > self.spec.max_retries:
+                summary = f"the {stage} stage crashed, and maxRetries ({self.spec.max_retries}) is used up"
+                raise Failure(Reason.RETRIES_EXHAUSTED, f"{summary}: {ending.message}")
+        elif self.spec.suspend or (stage == "train" and saved >= (self.spec.pause_at_step or float("inf"))):
+            return
+        ledger.setbacks = 0 if stage == "train" and saved > from_step else ledger.setbacks + 1
+        # A check that crashes has usually met a store that is down, so its retries are spread over a few minutes.
+        doublings = min(ledger.setbacks, 10)
+        delay = 15 * 2**doublings if (stage, ending.kind) == ("check", "crash") else 5 * (2**doublings // 2 - 1)
+        ledger.not_before = self.now + timedelta(seconds=min(max(delay, 0), _LONGEST_BACKOFF))
+        ledger.last_setback = ending.message
+        self.status.restarts += 1
+        self.decision.events.append(
+            Event("Warning", "Crashed" if ending.kind == "crash" else "Interrupted", ending.message)
+        )
+
+    def _drive(self, stage: Stage, phase: Phase, subject: str) -> None:
+        job = self._open_job(stage)
+        if job and self._is_wanted(stage, job) and "deletionTimestamp" not in job["metadata"]:
+            self._describe(stage, phase, job)
+        elif self._stop((stage,)):
+            self._enter(phase, "Stopping", f"Waiting for the earlier {stage} pods to save and end")
+        elif self.ledger.not_before and self.now < self.ledger.not_before:
+            self._wake(self.ledger.not_before)
+            when = f"{self.ledger.not_before:%H:%M:%S} UTC"
+            self._enter(phase, "BackingOff", f"Trying again at {when}. Last time: {self.ledger.last_setback}")
+        else:
+            self._start(stage, phase, subject)
+
+    def _start(self, stage: Stage, phase: Phase, subject: str) -> None:
+        if self.observed.refusal:
+            code, message = self.observed.refusal
+            if code != 403:
+                raise Failure(Reason.INVALID_SPEC, f"Kubernetes refuses the pod settings: {message}")
+            self._wake(self.now + timedelta(seconds=15))
+            self._enter(phase, "QuotaExceeded" if "quota" in message else "JobRefused", message)
+            return
+        notes = {
+            KEY_ANNOTATION: manifests.job_key(self.owner, stage, subject),
+            RUN_ANNOTATION: subject,
+            STEP_ANNOTATION: str(self.status.checkpoint.step if self.status.checkpoint else 0),
+        }
+        job = manifests.build_job(self.owner, stage, self._name(stage), notes, self.status, self.settings)
+        self.decision.create += [manifests.build_service(self.owner), job] if "completions" in job["spec"] else [job]
+        self._enter_starting(stage, phase)
+
+    def _enter_starting(self, stage: Stage, phase: Phase) -> None:
+        if stage == "check":
+            self._enter(phase, "Checking", f"Job {self._name(stage)} is checking the model, the data and the output")
+        else:
+            self._enter(phase, "Starting", f"Waiting for the pods of Job {self._name(stage)}")
+
+    def _describe(self, stage: Stage, phase: Phase, job: Json) -> None:
+        pods = self._pods(job)
+        waiting = [pod for pod in pods if not attempt.has_ended(pod) and not attempt.running_since(pod)]
+        ending = any(attempt.condition(job, c) for c in ("FailureTarget", "SuccessCriteriaMet", "Failed", "Complete"))
+        lacking = len(pods) < job["spec"].get("parallelism", 1) and not ending
+        suspect = self.decision.suspect = job if lacking else next(iter(waiting), None)
+        warning = self.observed.warnings.get(suspect["metadata"]["uid"]) if suspect else None
+        if found := attempt.obstacle(job, waiting, warning):
+            self._enter(phase, *found)
+        elif stage == "check" or suspect:
+            self._enter_starting(stage, phase)
+        else:
+            report = self.observed.reports.get(job["metadata"]["uid"])
+            doing = f": {report.activity}" if report and report.activity else ""
+            self._enter("Running", "Training", f"Job {self._name(stage)} is running{doing}")
+
+    def _stop(self, stages: tuple[Stage, ...]) -> bool:
+        """Deleting a Job sends its pods SIGTERM, on which they save. True while anything is left to wait for."""
+        left = [item for stage in stages for item in [self._open_job(stage), *self._live(stage)] if item]
+        for job in self.observed.jobs:
+            if job in left:
+                self._delete(job)
+        return bool(left)
+
+    def _delete(self, job: Json) -> None:
+        if "deletionTimestamp" not in job["metadata"] and job not in self.decision.delete:
+            self.decision.delete.append(job)
+
+    def _count_running_time(self) -> None:
+        ledger = self.ledger
+        if starts := [since for pod in self.observed.pods if (since := attempt.running_since(pod))]:
+            ledger.running_since = ledger.running_since or min(starts)
+        elif ledger.running_since:
+            # The operator may have been away since they ended.
+            ends = [attempt.container_state(pod, "terminated").get("finishedAt") for pod in self.observed.pods]
+            since = ledger.running_since
+            end = max((at for text in ends if text and (at := datetime.fromisoformat(text)) >= since), default=self.now)
+            ledger.running_seconds += max(int((end - since).total_seconds()), 0)
+            ledger.running_since = None
+
+    def _enforce_deadline(self) -> None:
+        if not (deadline := self.spec.active_deadline_seconds):
+            return
+        end = (self.ledger.running_since or self.now) + timedelta(seconds=deadline - self.ledger.running_seconds)
+        if self.now >= end:
+            message = (
+                f"the pods have run for {deadline} seconds; raise activeDeadlineSeconds to go on from the checkpoint"
+            )
+            raise Failure(Reason.DEADLINE_EXCEEDED, message)
+        if self.ledger.running_since:
+            self._wake(end)
+
+    def _tidy(self) -> None:
+        kept = {self._name(stage, 1 - back) for stage in STAGES for back in range(_JOBS_KEPT + 1)}
+        ttl, done = self.spec.ttl_seconds_after_finished, self.status.completion_time
+        if ttl is not None and done:
+            if self.now >= (expiry := done + timedelta(seconds=ttl)):
+                kept = {self._name(stage) for stage in STAGES}
+            else:
+                self._wake(expiry)
+        # Never on the strength of this pass's own count: if its status write failed, the ending would be lost.
+        counted = stored_status(self.observed.resource).ledger
+        if counted and counted.settled == self.ledger.settled:
+            for job in self.observed.jobs:
+                if job["metadata"]["name"] not in kept:
+                    self._delete(job)
+
+    def _wake(self, at: datetime) -> None:
+        self.decision.wake_at = min(at, self.decision.wake_at or at)
+
+    def _enter(self, phase: Phase, reason: str, message: str) -> None:
+        self.status.enter(phase, str(reason), message, self.now)
