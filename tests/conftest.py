@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# No test may reach a real cloud, or ask a metadata service for credentials.
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_METADATA_ENDPOINT="http://127.0.0.1:9",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+pytest_plugins = ["tests.support.servers"]
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models("llama")` is the folder of a tiny model of that architecture."""
+    from tests.support.models import Models
+
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def project(tmp_path, models):
+    from tests.support.project import Project
+
+    return Project(tmp_path, models)

@@ -1,0 +1,115 @@
+"""Servers on the loopback interface."""
+
+import http.server
+import socket
+import ssl
+import threading
+import uuid
+from contextlib import contextmanager, suppress
+
+import pytest
+
+
+
+
+def _port_with_room():
+    """SeaweedFS also listens 10,000 above each port."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as low, suppress(OSError, OverflowError):
+            port = low.getsockname()[1]
+            with socket.create_server(("127.0.0.1", port + 10_000)):
+                return port
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from hack.control_plane import running
+    from hack.s3 import KEYS, create_bucket
+    from hack.tools import programs
+
+    folder = tmp_path_factory.mktemp("s3")
+    ports = {part: _port_with_room() for part in ("s3", "master", "volume", "filer")}
+    command = [programs("test") / "weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-s3", "-s3.port.iceberg=0"]
+    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=100MiB"]
+    with running([*command, *(f"-{part}.port={port}" for part, port in ports.items())], folder / "log", env=KEYS):
+        endpoint = f"http://127.0.0.1:{ports['s3']}"
+        create_bucket(endpoint, "test")
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The URI of an empty folder on a real S3 server, with credentials in the environment."""
+    from hack.s3 import KEYS
+
+    for name, value in (KEYS | {"AWS_ENDPOINT_URL": s3_server}).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://test/{uuid.uuid4().hex}"
+
+
+@contextmanager
+def web_server(respond, certificates=None):
+    """`respond(request)` returns a status, headers and a body."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            status, headers, body = respond(self)
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(body)} | headers).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if certificates:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificates / "tls.crt", certificates / "tls.key")
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"{'https' if certificates else 'http'}://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+class Relay:
+    """Passes TCP on to a local port, until told to fail."""
+
+    def __init__(self, target_port):
+        self._target, self._listener = target_port, socket.create_server(("127.0.0.1", 0))
+        self.port, self.down = self._listener.getsockname()[1], False
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                far = socket.create_connection(("127.0.0.1", self._target))
+                for pair in ((near, far), (far, near)):
+                    threading.Thread(target=self._pump, args=pair, daemon=True).start()
+
+    def _pump(self, source, sink):
+        with suppress(OSError):
+            while (data := source.recv(1 << 16)) and not self.down:
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+        source.close()
+
+    def close(self):
+        self._listener.close()
+
+
+@pytest.fixture(scope="session")
+def api_server(tmp_path_factory):
+    """A real control plane with the CRD, and no node."""
+    from tests.support.kube import started_control_plane
+
+    with started_control_plane(tmp_path_factory.mktemp("control-plane")) as kube:
+        yield kube
