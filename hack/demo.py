@@ -27,7 +27,9 @@ def main() -> None:
     spec |= {"output": {"uri": "s3://demo/adapters"}, "pod": {"envFrom": [{"secretRef": {"name": "s3"}}]}}
     subprocess.run(["kubectl", "apply", "-f", "-"], input=json.dumps(job), text=True, check=True)
     with subprocess.Popen(["kubectl", "get", "ftj", "quickstart", "--watch"]) as watch:
-        waited = subprocess.run(["kubectl", "wait", "ftj/quickstart", "--for", "condition=Succeeded", "--timeout", "10m"])
+        waited = subprocess.run(
+            ["kubectl", "wait", "ftj/quickstart", "--for", "condition=Succeeded", "--timeout", "10m"]
+        )
         watch.kill()
     print("\nExplore with `hack/cluster/cluster exec kubectl describe ftj`. Remove the cluster with `make down`.")
     sys.exit(waited.returncode)

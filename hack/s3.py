@@ -31,7 +31,13 @@ def cluster_bucket(name: str) -> Iterator[S3Store]:
         try:
             create_bucket(endpoint := "http://127.0.0.1:18333", name)
             key, secret = KEYS.values()
-            yield S3Store(name, endpoint=endpoint, access_key_id=key, secret_access_key=secret, client_options={"allow_http": True})
+            yield S3Store(
+                name,
+                endpoint=endpoint,
+                access_key_id=key,
+                secret_access_key=secret,
+                client_options={"allow_http": True},
+            )
         finally:
             forward.kill()
 

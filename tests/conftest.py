@@ -11,6 +11,8 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, and the tests run in two processes
 )
 
 settings.register_profile(

@@ -54,7 +54,7 @@ load() {
 }
 
 start() {
-  cp "$here"/bare/* "$state"
+  cp -r "$here"/bare/* "$state"
   cp /proc/self/cgroup "$state/cgroups"
   (cd "$root" && .venv/bin/python -m hack.control_plane credentials "$state" $address)
   setsid unshare --net --mount --pid --uts --cgroup --fork --kill-child --mount-proc "$here/cluster" node \

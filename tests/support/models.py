@@ -16,7 +16,22 @@ CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-WORDS = ["red", "green", "blue", "bird", "seed", "tree", "sings", "flies", "eats", "small", "loud", "yes", "no", "Answer"]
+WORDS = [
+    "red",
+    "green",
+    "blue",
+    "bird",
+    "seed",
+    "tree",
+    "sings",
+    "flies",
+    "eats",
+    "small",
+    "loud",
+    "yes",
+    "no",
+    "Answer",
+]
 SHAPE = {
     "vocab_size": 384,
     "hidden_size": 64,
@@ -54,7 +69,12 @@ ARCHITECTURES = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
     "qwen3_next": {
         **{"layer_types": ["linear_attention", "full_attention"], "num_experts": 0},
-        **{"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+        **{
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+        },
     },
     "gemma3": {"text": {"sliding_window": 6}, "vision_config": _VISION, "mm_tokens_per_image": 4},
     "llama4": {
@@ -89,14 +109,18 @@ def make_tokenizer(template=CHATML, specials=("<|im_start|>", "<|im_end|>"), eos
     if bos:
         backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     backend.add_special_tokens(list(specials))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token=eos, chat_template=template)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token=eos, chat_template=template
+    )
 
 
 def make_config(kind, **changes):
     options = ARCHITECTURES[kind] | changes
     if "text" in options:
         options = options | {"text_config": SHAPE | options["text"], "tie_word_embeddings": False}
-        return transformers.AutoConfig.for_model(kind, **{key: value for key, value in options.items() if key != "text"})
+        return transformers.AutoConfig.for_model(
+            kind, **{key: value for key, value in options.items() if key != "text"}
+        )
     return transformers.AutoConfig.for_model(kind, **SHAPE | options)
 
 

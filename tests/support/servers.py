@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 import pytest
 
 
-
-
 def _port_with_room():
     """SeaweedFS also listens 10,000 above each port."""
     while True:
@@ -30,7 +28,12 @@ def s3_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s3")
     ports = {part: _port_with_room() for part in ("s3", "master", "volume", "filer")}
     command = [programs("test") / "weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-s3", "-s3.port.iceberg=0"]
-    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=100MiB"]
+    command += [
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=256",
+        "-volume.max=32",
+        "-volume.minFreeSpace=100MiB",
+    ]
     with running([*command, *(f"-{part}.port={port}" for part, port in ports.items())], folder / "log", env=KEYS):
         endpoint = f"http://127.0.0.1:{ports['s3']}"
         create_bucket(endpoint, "test")

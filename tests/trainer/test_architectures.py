@@ -31,7 +31,11 @@ def compare(project, gradients, base, tolerance=1e-4, plain=None, **spec):
     """Trains one step, so that no adapter is zero, and then compares a second step with the reference."""
     project.write("rows.jsonl", jsonl(rows(6)))
     first = project.run(base=base, training=WHOLE_BATCH, **spec)
-    ran = project.run(base=base, training=WHOLE_BATCH, **spec | {"lora": spec.get("lora", {}) | {"initFrom": {"uri": str(first.adapter)}}})
+    ran = project.run(
+        base=base,
+        training=WHOLE_BATCH,
+        **spec | {"lora": spec.get("lora", {}) | {"initFrom": {"uri": str(first.adapter)}}},
+    )
     reference = load_adapted(base, first.adapter, **plain or {}).train()
     loss = mean_loss(reference, project.examples(base=base))
     loss.backward()
@@ -49,7 +53,9 @@ def compare(project, gradients, base, tolerance=1e-4, plain=None, **spec):
 def test_loss_and_gradients_equal_the_plain_forward(project, gradients, kind):
     ran = compare(project, gradients, project.models(kind))
     assert ("without padding" in ran.log) == (kind in PACKABLE)
-    assert not [name for name in ran.weights if any(part in name for part in ("vision", "lm_head", "router", ".experts"))]
+    assert not [
+        name for name in ran.weights if any(part in name for part in ("vision", "lm_head", "router", ".experts"))
+    ]
 
 
 def test_every_architecture_that_runs_without_padding_is_tested():
@@ -81,13 +87,27 @@ def test_lora_options(project, gradients, lora):
 )
 def test_quantized_layers_equal_those_of_bitsandbytes(project, gradients, kind, model, options):
     config = transformers.BitsAndBytesConfig(bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32, **options)
-    ran = compare(project, gradients, project.models(kind), model=model, plain={"quantization_config": config, "device_map": "cpu"})
-    unquantized = load_adapted(project.models(kind), project.run(base=project.models(kind), training=WHOLE_BATCH, model=model).adapter)
-    assert 1e-5 < abs(mean_loss(unquantized, project.examples(base=project.models(kind))).item() - ran.series("loss")[0]) < 0.2
+    ran = compare(
+        project,
+        gradients,
+        project.models(kind),
+        model=model,
+        plain={"quantization_config": config, "device_map": "cpu"},
+    )
+    unquantized = load_adapted(
+        project.models(kind), project.run(base=project.models(kind), training=WHOLE_BATCH, model=model).adapter
+    )
+    assert (
+        1e-5
+        < abs(mean_loss(unquantized, project.examples(base=project.models(kind))).item() - ran.series("loss")[0])
+        < 0.2
+    )
 
 
 def test_dora_on_quantized_layers_starts_as_the_base_model(project):
-    plain, dora = (project.run(model={"quantization": "nf4"}, lora={"dora": flag}).series("loss") for flag in (False, True))
+    plain, dora = (
+        project.run(model={"quantization": "nf4"}, lora={"dora": flag}).series("loss") for flag in (False, True)
+    )
     assert dora[0] == pytest.approx(plain[0], abs=1e-5)
     assert dora[-1] != plain[-1]
 
@@ -110,13 +130,17 @@ def test_sixteen_bit_training_follows_float32_and_keeps_float32_adapters(project
 def test_a_float16_overflow_redoes_the_step_at_a_lower_scale(project, monkeypatch):
     usual = project.run_afresh(model={"dtype": "float16"})
     monkeypatch.setattr("lorakeet_trainer.train.stage.FIRST_LOSS_SCALE", 2.0**30)
-    assert project.run_afresh(model={"dtype": "float16"}).series("loss") == pytest.approx(usual.series("loss"), abs=0.01)
+    assert project.run_afresh(model={"dtype": "float16"}).series("loss") == pytest.approx(
+        usual.series("loss"), abs=0.01
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["adamw8bit", "pagedAdamw8bit"])
 def test_8_bit_optimizers_follow_adamw(project, optimizer):
     spec = {"lora": {"rank": 64}}  # bitsandbytes keeps smaller tensors' state in float32
-    small, full = (project.run(training={"optimizer": name, "epochs": 2}, **spec).series("loss") for name in (optimizer, "adamw"))
+    small, full = (
+        project.run(training={"optimizer": name, "epochs": 2}, **spec).series("loss") for name in (optimizer, "adamw")
+    )
     assert small == pytest.approx(full, abs=0.05)
     assert small != full
 

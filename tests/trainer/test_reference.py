@@ -17,7 +17,9 @@ def trainer_history(project, examples, training, **arguments):
     batches = [[examples[index] for index in schedule.examples_of(step)] for step in range(1, schedule.total + 1)]
     base = load_plain(project.models())
     torch.manual_seed(42)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM"))
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    )
 
     def pad(items):
         (batch,) = (batches[item["step"]] for item in items)
@@ -91,7 +93,9 @@ def test_the_cut_does_not_change_the_result(project, runtime):
 
 @pytest.mark.parametrize("quantization", ["int8", "nf4"])
 def test_quantized_results_do_not_depend_on_the_micro_batch(project, quantization):
-    one, all_ = (project.run_afresh(model={"quantization": quantization}, runtime={"microBatchTokens": n}) for n in (1, 9999))
+    one, all_ = (
+        project.run_afresh(model={"quantization": quantization}, runtime={"microBatchTokens": n}) for n in (1, 9999)
+    )
     assert one.series("gradNorm") == pytest.approx(all_.series("gradNorm"), abs=1e-4)
 
 
@@ -109,4 +113,8 @@ def test_an_epoch_sees_every_token_once_and_epochs_may_be_fractional(project):
     project.write("rows.jsonl", jsonl(rows(20)))
     ran = project.run(training={"epochs": 1.5})
     assert ran.series("step") == [1, 2, 3, 4, 5, 6]
-    assert sum(ran.series("tokens")[:4]) == ran.status["data"]["tokens"] == sum(len(e["labels"]) for e in project.examples())
+    assert (
+        sum(ran.series("tokens")[:4])
+        == ran.status["data"]["tokens"]
+        == sum(len(e["labels"]) for e in project.examples())
+    )

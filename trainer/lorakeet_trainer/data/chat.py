@@ -14,6 +14,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
 from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.data.example import BadRow
@@ -73,6 +75,7 @@ class ChatFormat:
         self._tokenizer, self._stops = tokenizer, stops
         specials = sorted({*tokenizer.get_added_vocab(), *stops}, key=len, reverse=True)
         self._special = re.compile("|".join(re.escape(token) for token in specials if token.strip()) or "$^")
+        self._variables = tokenizer.special_tokens_map | {"documents": None, "strftime_now": FIXED_DATE.strftime}
         self._typed_content = False
         try:
             self._learn()
@@ -121,8 +124,10 @@ class ChatFormat:
         if self._typed_content:
             messages = [m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tools, tokenize=False, add_generation_prompt=generation, strftime_now=FIXED_DATE.strftime
+            # The template as `apply_chat_template` compiles it. That function cannot be given another clock.
+            template = _compile_jinja_template(self._tokenizer.get_chat_template(tools=tools))
+            text: str = template.render(
+                self._variables, messages=messages, tools=tools, add_generation_prompt=generation
             )
         except Exception as error:  # a template can raise anything
             raise BadRow(f"the chat template refuses the conversation: {error}") from None
