@@ -69,7 +69,7 @@ def write_credentials(folder: Path, address: str, port: int) -> None:
 
 
 @contextmanager
-def control_plane(folder: Path, address: str, port: int, controllers: str = "*") -> Iterator[None]:
+def control_plane(folder: Path, address: str, port: int, controllers: str = "*", crd: Path | None = None) -> Iterator[None]:
     tools, etcd, peer = programs("test"), f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
     with ExitStack() as stack:
 
@@ -97,11 +97,15 @@ def control_plane(folder: Path, address: str, port: int, controllers: str = "*")
             kubelet_preferred_address_types="InternalIP",
             enable_admission_plugins="OwnerReferencesPermissionEnforcement",
         )
-        ready = [tools / "kubectl", "--kubeconfig", folder / "kubeconfig", "get", "--raw", "/readyz"]
+        kubectl: list[Any] = [tools / "kubectl", "--kubeconfig", folder / "kubeconfig", "--cache-dir", folder / "cache"]
+        ready = [*kubectl, "get", "--raw", "/readyz"]
         log = folder / "kube-apiserver.log"
         eventually(
             lambda: subprocess.run(ready, capture_output=True).returncode == 0, 90, lambda: log.read_text()[-2000:]
         )
+        if crd:  # first, because the garbage collector looks for new kinds only every 30 seconds
+            for arguments in (["apply"], ["wait", "--for", "condition=Established"]):
+                subprocess.run([*kubectl, *arguments, "-f", crd], check=True, stdout=subprocess.DEVNULL)
         start(
             "kube-controller-manager",
             kubeconfig="kubeconfig",

@@ -1,0 +1,72 @@
+"""The operator as a process: killed, upgraded, confined to namespaces, and with a watch that has died."""
+
+import json
+import urllib.error
+import urllib.request
+
+import pytest
+
+from hack.control_plane import eventually
+from tests.support import reports
+from tests.support.kube import ROOT, Kube, Operator, Refused
+from tests.support.manifests import manifest
+
+
+def health(operator):
+    try:
+        return urllib.request.urlopen(f"http://127.0.0.1:{operator.health_port}/healthz").status
+    except urllib.error.HTTPError as error:
+        return error.code
+    except OSError:
+        return None
+
+
+@pytest.fixture
+def confined(kube):
+    return Operator(kube, "own", f"watchNamespaces={{{kube.namespace}}}")
+
+
+def test_a_kill_and_an_upgrade_disturb_nothing_and_miss_nothing(job, kube, confined):
+    with confined.running():
+        pod = job.to_running()
+    before = kube.get("ftj", "job")["metadata"]["resourceVersion"]
+    with confined.running(gpuImage="newer"):
+        kube.apply(manifest("other", suspend=True))
+        kube.until("other", phase="Suspended")
+        job.apply()  # unchanged
+        assert kube.get("ftj", "job")["metadata"]["resourceVersion"] == before and not job.is_told_to_stop(pod)
+    job.end(pod, 0, reports.TRAINED)
+    with confined.running():
+        job.until(phase="Succeeded", restarts=0)
+    assert len(job.jobs("train")) == 1
+
+
+def test_listed_namespaces_need_only_roles(api_server, kube, confined):
+    assert "own-lorakeet" not in kube("get", "clusterroles,clusterrolebindings")
+    elsewhere = api_server.new_namespace(f"{kube.namespace}-elsewhere")
+    elsewhere.apply(manifest(suspend=True))
+    with confined.running():
+        kube.apply(manifest(suspend=True))
+        kube.until("job", phase="Suspended")
+    assert elsewhere.get("ftj", "job")["status"] == {"observedGeneration": -1}
+    with pytest.raises(Refused, match="forbidden"):
+        Kube(confined.kubeconfig, kube.namespace)("get", "secrets")
+
+
+def test_the_probe_notices_a_watch_that_delivers_nothing(kube, confined):
+    role = kube.get("role", "own-lorakeet")
+    role["rules"][0]["verbs"].remove("watch")
+    with confined.running(auditSeconds=0.5):
+        kube.apply(manifest("first", suspend=True))
+        kube.until("first", phase="Suspended")
+        assert eventually(lambda: health(confined)) == 200
+    kube("replace", "-f", "-", stdin=json.dumps(role))
+    with confined.running(auditSeconds=0.5) as process:
+        eventually(lambda: health(confined) or process.poll())
+        kube.apply(manifest("unseen", suspend=True))
+        eventually(lambda: health(confined) == 500, what=confined.log.read_text)
+
+
+def test_uninstalling_keeps_the_crd_and_so_the_jobs():
+    crd = Kube("unused").tool("helm", "template", ROOT / "charts/lorakeet", "--show-only", "templates/crd.yaml")
+    assert "helm.sh/resource-policy: keep" in crd

@@ -1,0 +1,85 @@
+"""The API server, the Python models and the editor's schema agree on what is a valid manifest."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+import yaml
+
+from lorakeet import Failure
+from lorakeet.manifest import parse_job
+from tests.support.kube import ROOT, Refused
+from tests.support.manifests import manifest
+
+SCHEMA = json.loads((ROOT / "crds/finetunejob.schema.json").read_text())
+
+
+def data(**fields):
+    return {"datasets": [{"uri": "s3://a/b"} | fields]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "word"),
+    [
+        ({"name": "x" * 64}, "63"),
+        ({"lora": {"rank": 0}}, "rank"),
+        ({"lora": {"rank": "many"}}, "rank"),
+        ({"lora": {"rank": True}}, "rank"),
+        ({"lora": {"dropout": 1}}, "dropout"),
+        ({"lora": {"targetModules": []}}, "targetModules"),
+        ({"lora": {"ranc": 8}}, "ranc"),
+        ({"lora": {"initFrom": {"uri": "s3://a/b", "revision": "main"}}}, "revision needs"),
+        ({"model": {"quantization": "NF4"}}, "nf4"),
+        ({"model": {"uri": "ftp://a/b"}}, "uri"),
+        ({"output": {"uri": "hf://a/b"}}, "uri"),
+        ({"output": None}, "output"),
+        ({"datasets": []}, "datasets"),
+        (data(uri="https://me:password@example.com/a.csv"), "uri"),
+        (data(template={"text": "{{ a }}"}, columns={"text": "a"}), "template or columns"),
+        (data(template={"prompt": "{{ a }}"}), "prompt and completion"),
+        (data(columns={"text": "a", "prompt": "b"}), "one shape"),
+        ({"training": {"epochs": 1, "maxSteps": 5}}, "epochs or maxSteps"),
+        ({"training": {"warmupRatio": 0.1, "warmupSteps": 0}}, "warmupRatio or warmupSteps"),
+        ({"training": {"learningRate": 0}}, "learningRate"),
+        ({"evaluation": {"fraction": 0.1} | data()}, "fraction or datasets"),
+        ({"evaluation": {"keepBest": True}}, "need fraction"),
+        ({"resources": {"memory": "16GB"}}, "memory"),
+        ({"resources": {"gpus": -1}}, "gpus"),
+        ({"runtime": {"strategy": "shard", "offload": "cpu"}}, "cannot offload"),
+        ({"pod": {"volumes": [{"name": "v", "hostPath": {"path": "/"}}]}}, "hostPath"),
+        ({"pod": {"volumes": [{"name": "v"}]}}, "exactly one"),
+        ({"pod": {"securityContext": {"runAsUser": 0}}}, "runAsUser"),
+    ],
+)
+def test_a_bad_manifest_is_refused_by_the_server_and_by_python(api_server, spec, word):
+    with pytest.raises(Refused, match=word):
+        api_server.apply(manifest(**spec), "--dry-run=server")
+    with pytest.raises(Failure, match=word):
+        parse_job(manifest(**spec))
+
+
+def shipped_manifests():
+    texts = {path.name: path.read_text() for path in sorted((ROOT / "examples").rglob("*.yaml"))}
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        for number, block in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)):
+            texts[f"{page.name}-{number}"] = block
+    for name, text in texts.items():
+        for document in yaml.safe_load_all(text):
+            if document.get("kind") == "FineTuneJob":
+                yield pytest.param(document, id=name)
+            elif document.keys() == {"spec"}:  # a fragment
+                yield pytest.param(manifest(**document["spec"]), id=name)
+
+
+@pytest.mark.parametrize("document", list(shipped_manifests()))
+def test_every_example_is_valid_and_is_stored_as_written(api_server, document):
+    parse_job(document)
+    jsonschema.validate(document, SCHEMA)
+    stored = api_server.apply(document, "--dry-run=server")
+    assert stored["spec"] == document["spec"] and stored["status"] == {"observedGeneration": -1}
+
+
+def test_the_editor_schema_refuses_a_misspelt_field():
+    with pytest.raises(jsonschema.ValidationError, match="ranc"):
+        jsonschema.validate(manifest(lora={"ranc": 1}), SCHEMA)
