@@ -23,7 +23,7 @@ run: install  ## Train the quickstart on this machine
 	$(BIN)/lorakeet run examples/quickstart.yaml
 
 test: install  ## Unit and trainer tests, and the operator against a real API server
-	$(BIN)/python -m pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 test-gpu:  ## The tests that need a GPU; they use no network, and .venv only if there is one
 	PYTHONPATH=api:trainer:cli $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest tests/gpu $(ARGS)

@@ -69,7 +69,9 @@ def write_credentials(folder: Path, address: str, port: int) -> None:
 
 
 @contextmanager
-def control_plane(folder: Path, address: str, port: int, controllers: str = "*", crd: Path | None = None) -> Iterator[None]:
+def control_plane(
+    folder: Path, address: str, port: int, controllers: str = "*", crd: Path | None = None
+) -> Iterator[None]:
     tools, etcd, peer = programs("test"), f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
     with ExitStack() as stack:
 

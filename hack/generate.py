@@ -67,10 +67,11 @@ def generated_files() -> dict[str, str]:
     plain, templated = (
         yaml.safe_dump(json.loads(json.dumps(d)), sort_keys=False, width=120) for d in (definition, kept)
     )
+    if_wanted, end = "{{- if .Values.crd.install }}", "{{- end }}"
     return {
         "crds/finetunejobs.yaml": f"# {NOTICE}\n{plain}",
         "crds/finetunejob.schema.json": json.dumps(editor_schema(), indent=2) + "\n",
-        "charts/lorakeet/templates/crd.yaml": f"{{{{- if .Values.crd.install }}}}\n# {NOTICE}\n{templated}{{{{- end }}}}\n",
+        "charts/lorakeet/templates/crd.yaml": f"{if_wanted}\n# {NOTICE}\n{templated}{end}\n",
         "docs/reference.md": reference(),
     }
 

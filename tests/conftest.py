@@ -1,7 +1,7 @@
 import os
+from importlib.util import find_spec
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 # No test may reach a real cloud, or ask a metadata service for credentials.
 for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
@@ -15,10 +15,13 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, and the tests run in two processes
 )
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # the GPU tests run without it
+    from hypothesis import HealthCheck, settings
+
+    unhurried = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("seeded", derandomize=True, database=None, max_examples=60, **unhurried)
+    settings.load_profile("seeded")
+
 pytest_plugins = ["tests.support.servers"]
 
 
@@ -35,3 +38,11 @@ def project(tmp_path, models):
     from tests.support.project import Project
 
     return Project(tmp_path, models)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests that need the control plane share one process, which mostly waits."""
+    for item in items:
+        if "api_server" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("control plane"))

@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # Kubernetes has no dates in YAML: `revision: 2024-08-26` is text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def load_manifest(path: str | Path) -> FineTuneJob:

@@ -5,6 +5,7 @@ leave their outcome in the termination message. A pod may run a model's own code
 digests and bounded text from it, never a name or a URI.
 """
 
+import json
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError
@@ -92,8 +93,9 @@ class Report(Model):
         """The kubelet would cut the start off a long message, so shorten the texts until the whole fits."""
         report = self.model_copy(deep=True)
         while len((text := report.to_json()).encode()) > TERMINATION_MESSAGE_BYTES:
-            longest = max([report, *report.notices], key=lambda part: len((part.message or "").encode()))
-            assert isinstance(longest, Report | Notice) and longest.message
+            parts: list[Report | Notice] = [report, *report.notices]
+            longest = max(parts, key=lambda part: len(json.dumps(part.message)))
+            assert longest.message
             longest.message = longest.message[: len(longest.message) * 3 // 4 - 3] + "..."
         return text
 

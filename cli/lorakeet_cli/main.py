@@ -1,8 +1,9 @@
 """Parses the command line. Everything heavy is imported after that, so that --help answers at once."""
 
 import argparse
-from importlib import metadata
 from pathlib import Path
+
+from lorakeet.version import __version__
 
 
 def _count(text: str) -> int:
@@ -15,9 +16,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lorakeet",
         description="Train a LoRA adapter from a FineTuneJob manifest.",
-        epilog="Exit status: 0 done, 2 the manifest or its inputs are wrong, 75 interrupted and saved, 1 anything else.",
+        epilog="Exit status: 0 done, 2 a wrong manifest or input, 75 interrupted and saved, 1 anything else.",
     )
-    parser.add_argument("--version", action="version", version=f"lorakeet {metadata.version('lorakeet')}")
+    parser.add_argument("--version", action="version", version=f"lorakeet {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, json: str) -> argparse.ArgumentParser:

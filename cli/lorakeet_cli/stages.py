@@ -42,6 +42,7 @@ def execute(arguments: Namespace) -> int:
 
 
 def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
+    from lorakeet_trainer.runs.folder import Superseded
     from lorakeet_trainer.storage import StoreUnavailable
 
     try:
@@ -60,7 +61,7 @@ def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
         return 0
     except Exception as error:
         reason, code = (error.reason.value, error.exit_code) if isinstance(error, Failure) else ("Crashed", 1)
-        if not isinstance(error, Failure | StoreUnavailable):
+        if not isinstance(error, Failure | StoreUnavailable | Superseded):
             log.exception("unexpected error")
         message = safe(str(error), MAX_MESSAGE_LENGTH)
         status.enter("Failed", reason, message, utc_now())

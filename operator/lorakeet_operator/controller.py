@@ -33,9 +33,9 @@ class Controller:
     def notice(self, plural: str, resource: Json, deleted: bool) -> None:
         family = self.cache.put(plural, resource)
         # An evicted pod takes its termination message with it, and this may be the only sight of it.
-        if plural == "pods" and attempt.is_first(resource) and (outcome := attempt.outcome_of(resource)):
-            if (job_uid := attempt.job_uid_of(resource)) in family.objects["jobs"]:
-                family.reports[job_uid] = outcome
+        outcome = attempt.outcome_of(resource) if plural == "pods" and attempt.is_first(resource) else None
+        if outcome and (job_uid := attempt.job_uid_of(resource)) in family.objects["jobs"]:
+            family.reports[job_uid] = outcome
         if deleted:
             self.cache.remove(plural, resource)
         for uid, owner in family.objects[PLURAL].items():

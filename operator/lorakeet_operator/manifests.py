@@ -122,7 +122,7 @@ def build_job(owner: Owner, stage: Stage, name: str, annotations: Json, status: 
             "readOnlyRootFilesystem": True,
         },
     }
-    security = {"runAsNonRoot": True, "runAsUser": USER, "runAsGroup": USER, "fsGroup": USER}
+    security: Json = {"runAsNonRoot": True, "runAsUser": USER, "runAsGroup": USER, "fsGroup": USER}
     security |= {"fsGroupChangePolicy": "OnRootMismatch", "seccompProfile": {"type": "RuntimeDefault"}}
     pod: Json = {
         "restartPolicy": "Never",

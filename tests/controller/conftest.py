@@ -1,4 +1,4 @@
-"""The operator's process against a real API server and Job controller. There is no node, so tests act as the kubelet."""
+"""The operator's process against a real API server and Job controller. The tests act as the kubelet."""
 
 import itertools
 import json
@@ -62,7 +62,14 @@ class Driver:
         return eventually(probe, what=lambda: self.kube("describe", "ftj,jobs"))
 
     def set_status(self, pod, phase, state, **more):
-        container = {"name": "trainer", "image": "trainer", "imageID": "", "ready": False, "restartCount": 0, "state": state}
+        container = {
+            "name": "trainer",
+            "image": "trainer",
+            "imageID": "",
+            "ready": False,
+            "restartCount": 0,
+            "state": state,
+        }
         status = {"phase": phase, "containerStatuses": [container]} | more
         self.kube.patch("pod", pod["metadata"]["name"], {"status": status}, "--subresource=status")
 
@@ -84,7 +91,15 @@ class Driver:
         state = {"running": None, "terminated": {"exitCode": code, "message": text, "reason": reason}}
         self.set_status(pod, "Failed" if code else "Succeeded", state, **more)
         if stopping:
-            self.kube("delete", "pod", pod["metadata"]["name"], "--grace-period=0", "--force", "--ignore-not-found", "--wait=false")
+            self.kube(
+                "delete",
+                "pod",
+                pod["metadata"]["name"],
+                "--grace-period=0",
+                "--force",
+                "--ignore-not-found",
+                "--wait=false",
+            )
 
     def stop_gracefully(self, pod, step):
         eventually(lambda: self.is_told_to_stop(pod), what="the pod is told to stop")

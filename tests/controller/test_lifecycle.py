@@ -17,7 +17,9 @@ def task_of(pod):
 
 
 def test_the_whole_way(job, kube):
-    job.apply(resources={"gpus": 2}, pod={"nodeSelector": {"pool": "gpu"}}, labels={"app.kubernetes.io/instance": "argo"})
+    job.apply(
+        resources={"gpus": 2}, pod={"nodeSelector": {"pool": "gpu"}}, labels={"app.kubernetes.io/instance": "argo"}
+    )
     check = job.start("check")
     assert truths(job.until(phase="Checking")) == {"Reconciling"}
     assert check["spec"]["containers"][0]["image"].endswith("-cpu") and "nodeSelector" not in check["spec"]
@@ -26,7 +28,9 @@ def test_the_whole_way(job, kube):
     job.end(check, 0, reports.checked(notices=[{"reason": "RowsSkipped", "message": "2 rows"}]))
     pod = job.start("train")
     status, container = job.until(phase="Running"), pod["spec"]["containers"][0]
-    assert container["resources"]["limits"] == {"nvidia.com/gpu": "2"} and pod["spec"]["nodeSelector"] == {"pool": "gpu"}
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "2"} and pod["spec"]["nodeSelector"] == {
+        "pool": "gpu"
+    }
     assert container["resources"]["requests"]["memory"] == status["estimate"]["hostMemory"]
     assert {"name": "lorakeet-shm", "emptyDir": {"medium": "Memory"}} in pod["spec"]["volumes"]
     assert not pod["spec"]["automountServiceAccountToken"]
@@ -101,16 +105,26 @@ def test_several_nodes_make_an_indexed_job_and_a_service(job, kube):
     first = min(job.pending("train", 2), key=lambda pod: pod["spec"]["hostname"])["spec"]
     (service,) = kube.get("services")["items"]
     assert (service["spec"]["clusterIP"], service["metadata"]["name"]) == ("None", first["subdomain"])
-    assert {"name": "MASTER_ADDR", "value": f"{first['hostname']}.{first['subdomain']}"} in first["containers"][0]["env"]
+    assert {"name": "MASTER_ADDR", "value": f"{first['hostname']}.{first['subdomain']}"} in first["containers"][0][
+        "env"
+    ]
 
 
 def test_claims_are_mounted_where_they_are_needed(job):
     def claims(pod):
-        names = {v["name"]: v["persistentVolumeClaim"]["claimName"] for v in pod["spec"]["volumes"] if "persistentVolumeClaim" in v}
+        names = {
+            v["name"]: v["persistentVolumeClaim"]["claimName"]
+            for v in pod["spec"]["volumes"]
+            if "persistentVolumeClaim" in v
+        }
         mounts = pod["spec"]["containers"][0]["volumeMounts"]
         return {names[m["name"]]: m.get("readOnly", False) for m in mounts if m["name"] in names}
 
-    job.apply(model={"uri": "pvc://models/a"}, datasets=[{"uri": "pvc://data/a"}, {"uri": "pvc://out/a"}], output={"uri": "pvc://out/b"})
+    job.apply(
+        model={"uri": "pvc://models/a"},
+        datasets=[{"uri": "pvc://data/a"}, {"uri": "pvc://out/a"}],
+        output={"uri": "pvc://out/b"},
+    )
     assert claims(job.pending("check")[0]) == {"models": True, "data": True, "out": False}
     job.pass_check()
     assert claims(job.pending("train")[0]) == {"models": True, "out": False}

@@ -50,7 +50,9 @@ class Simulation:
         return decision
 
     def edit(self, **spec):
-        self.resource = merged(self.resource, {"spec": spec, "metadata": {"generation": self.resource["metadata"]["generation"] + 1}})
+        self.resource = merged(
+            self.resource, {"spec": spec, "metadata": {"generation": self.resource["metadata"]["generation"] + 1}}
+        )
 
     def rerun(self):
         self.resource["metadata"]["annotations"] = {"lorakeet.dev/requestedAt": str(next(self.uids))}
@@ -64,10 +66,16 @@ class Simulation:
                     self.pods = [pod for pod in self.pods if pod not in pods]
             elif not pods and "status" not in job:
                 owner = {"kind": "Job", "uid": job["metadata"]["uid"]}
-                metadata = {"uid": str(next(self.uids)), "labels": job["metadata"]["labels"], "ownerReferences": [owner]}
+                metadata = {
+                    "uid": str(next(self.uids)),
+                    "labels": job["metadata"]["labels"],
+                    "ownerReferences": [owner],
+                }
                 state = {"name": "trainer", "state": {"running": {"startedAt": self.now.isoformat()}}}
                 task = json.loads(job["spec"]["template"]["spec"]["containers"][0]["env"][-1]["value"])
-                self.pods.append({"metadata": metadata, "task": task, "status": {"phase": "Running", "containerStatuses": [state]}})
+                self.pods.append(
+                    {"metadata": metadata, "task": task, "status": {"phase": "Running", "containerStatuses": [state]}}
+                )
             elif pods and has_ended(pods[0]):
                 kind = "Complete" if pods[0]["status"]["phase"] == "Succeeded" else "Failed"
                 job["status"] = {"conditions": [{"type": kind, "status": "True", "message": ""}]}
@@ -77,9 +85,14 @@ class Simulation:
             if stage_of(pod) == stage and not has_ended(pod):
                 self.step += 1
                 good = reports.checked(run_hash(pod["task"]["job"]["spec"])) if stage == "check" else reports.TRAINED
-                report = {0: good, 1: {}, 2: {"failure": "Diverged", "message": "m"}, 75: reports.saved(self.step)}[code]
+                report = {0: good, 1: {}, 2: {"failure": "Diverged", "message": "m"}, 75: reports.saved(self.step)}[
+                    code
+                ]
                 state = {"terminated": {"exitCode": code, "message": json.dumps(report)}}
-                pod["status"] = {"phase": "Failed" if code else "Succeeded", "containerStatuses": [{"name": "trainer", "state": state}]}
+                pod["status"] = {
+                    "phase": "Failed" if code else "Succeeded",
+                    "containerStatuses": [{"name": "trainer", "state": state}],
+                }
 
     def someone_deletes(self, kind):
         """Jobs go without waiting for their pods; only pods that have ended are collected."""
@@ -90,7 +103,11 @@ class Simulation:
 
 
 def action(name, *arguments, **options):
-    return st.builds(lambda *a, **o: (name, a, o), *map(st.sampled_from, arguments), **{k: st.sampled_from(v) for k, v in options.items()})
+    return st.builds(
+        lambda *a, **o: (name, a, o),
+        *map(st.sampled_from, arguments),
+        **{k: st.sampled_from(v) for k, v in options.items()},
+    )
 
 
 PROGRESS = st.just(("advance", (), {}))

@@ -23,7 +23,10 @@ class Kube:
 
     def tool(self, program, *arguments, stdin=None):
         command = [programs("test") / program, "--namespace", self.namespace, *map(str, arguments)]
-        environment = os.environ | {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(self.kubeconfig.parent / "cache")}
+        environment = os.environ | {
+            "KUBECONFIG": str(self.kubeconfig),
+            "KUBECACHEDIR": str(self.kubeconfig.parent / "cache"),
+        }
         done = subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment)
         if done.returncode:
             raise Refused(done.stderr)
@@ -68,7 +71,9 @@ class Kube:
         return self.get(kind, "-l", f"lorakeet.dev/job={name},lorakeet.dev/stage={stage}")["items"]
 
     def events(self, name):
-        items = self.get("events", "--field-selector", f"involvedObject.kind=FineTuneJob,involvedObject.name={name}")["items"]
+        items = self.get("events", "--field-selector", f"involvedObject.kind=FineTuneJob,involvedObject.name={name}")[
+            "items"
+        ]
         return sorted(items, key=lambda event: int(event["metadata"]["resourceVersion"]))
 
 
@@ -90,7 +95,9 @@ class Operator:
         self.settings = json.loads(pod["containers"][0]["env"][0]["value"]) | {"healthHost": "127.0.0.1"} | settings
         self.server = json.loads(kube.kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
         self.token = kube("create", "token", pod["serviceAccountName"]).strip()
-        self.kubeconfig, self.log = (kube.kubeconfig.with_name(f"{release}.{suffix}") for suffix in ("kubeconfig", "log"))
+        self.kubeconfig, self.log = (
+            kube.kubeconfig.with_name(f"{release}.{suffix}") for suffix in ("kubeconfig", "log")
+        )
 
     @contextmanager
     def running(self, **settings):

@@ -18,7 +18,11 @@ SHA = "ab" * 32
 
 
 def checked(run_hash="11111111", **more):
-    return {"runHash": run_hash, "footprint": FOOTPRINT, "data": {"examples": 8, "tokens": 80, "targetTokens": 40}} | more
+    return {
+        "runHash": run_hash,
+        "footprint": FOOTPRINT,
+        "data": {"examples": 8, "tokens": 80, "targetTokens": 40},
+    } | more
 
 
 def saved(step):

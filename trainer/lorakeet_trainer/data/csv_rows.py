@@ -12,6 +12,7 @@ from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, folded
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 20  # how far down the header may be, below a title and notes
+_Header = tuple[int, str, list[str]]  # its line's index, the separator, and the names
 
 csv.field_size_limit(MAX_ROW_CHARACTERS)
 
@@ -55,10 +56,11 @@ def _row(names: list[str], cells: list[str], separator: str) -> dict[str, str] |
     return {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]] | None:
+def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> _Header | None:
     """The widest line whose names are usable. Failing that, the likeliest, so that an error can list its names."""
     stated = re.fullmatch(r'"?sep=(.)"?\n', top[0]) if top else None  # Excel's way to state the separator
-    usable, others = [], []
+    usable: list[_Header] = []
+    others: list[_Header] = []
     for index, line in enumerate(top):
         for separator in stated[1] if stated else _SEPARATORS:
             with suppress(csv.Error):
@@ -66,7 +68,7 @@ def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> tupl
                 if any(names) and not (stated and index == 0):
                     (usable if is_header([n for n in names if n]) else others).append((index, separator, names))
 
-    def width(candidate: tuple[int, str, list[str]]) -> int:
+    def width(candidate: _Header) -> int:
         return sum(map(bool, candidate[2]))
 
     if usable:

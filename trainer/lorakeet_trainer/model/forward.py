@@ -69,7 +69,7 @@ class Forward:
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """In float32, a slice at a time. torch's own keeps three float32 copies of the logits, the largest tensor there is."""
+    """In float32, a slice at a time. torch's own keeps three float32 copies of the logits."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class _CrossEntropy(torch.autograd.Function):
         return (normalizers - logits.gather(1, labels[:, None]).squeeze(1)).sum()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         saved = context.saved_tensors
         result = torch.empty_like(saved[0])
         slices = (tensor.split(context.rows) for tensor in (*saved, result))

@@ -90,7 +90,7 @@ class _Product(torch.autograd.Function):
         return nn.functional.linear(x, matrix.expand())
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient @ context.matrix.expand(), None
 
 

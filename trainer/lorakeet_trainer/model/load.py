@@ -75,7 +75,7 @@ class Loader:
         self._files = {str(path.resolve()) for path in folder.glob("*.safetensors")}
         with (
             register_module_module_registration_hook(self._notice_model),
-            register_module_parameter_registration_hook(self._take),
+            register_module_parameter_registration_hook(self._take),  # type: ignore[arg-type]
         ):
             model, found = auto_class(config).from_pretrained(
                 folder,
@@ -88,7 +88,7 @@ class Loader:
                 ignore_mismatched_sizes=True,
             )
         if lacking := sorted(filter(is_text, {*found["missing_keys"], *(key[0] for key in found["mismatched_keys"])})):
-            message = f"the weights of {self._spec.uri} do not match its config.json: {lacking[0]} is missing or has another shape"
+            message = f"{self._spec.uri} does not match its config.json: {lacking[0]} is missing or has another shape"
             raise Failure(Reason.MODEL_NOT_FOUND, message)
         model.requires_grad_(False)
         for name, module in model.named_modules():

@@ -57,7 +57,7 @@ def target_names(model: Any, lora: Lora) -> set[str]:
         or (isinstance(module, nn.Linear) and "Router" not in type(module).__name__)
     ]
     head = model.get_output_embeddings()
-    targets = set()
+    targets: set[str] = set()
     for entry in lora.target_modules:
         if entry == "all-linear":
             linear = (name for name in adaptable if is_linear(name, modules[name]) and modules[name] is not head)

@@ -104,7 +104,8 @@ class Engine:
         self._proven = True
         # An expert that no token chose is no fault.
         waiting = {name: p for name, p in self.optimizer.parameters.items() if ".experts." not in name}
-        unreached, hooks = set(waiting), {}
+        unreached = set(waiting)
+        hooks: dict[str, Any] = {}
 
         def arrive(name: str, _: Any) -> None:
             unreached.discard(name)

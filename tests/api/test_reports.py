@@ -1,0 +1,31 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lorakeet.base import as_quantity, quantity_value
+from lorakeet.reports import REPORT_PREFIX, Report
+from lorakeet.status import short_duration
+from tests.support import reports
+
+
+@given(st.text(max_size=3), st.integers(0, 1000), st.integers(0, 8))
+def test_any_outcome_fits_a_termination_message(piece, repeats, notices):
+    text = piece * repeats
+    report = Report.model_validate(
+        reports.checked(message=text, notices=[{"reason": "A", "message": text[:1000]}] * notices)
+    )
+    message = report.to_termination_message()
+    parsed = Report.parse(message)
+    assert len(message.encode()) <= 4096 and parsed.footprint == report.footprint and len(parsed.notices) == notices
+    assert text.startswith(parsed.message.removesuffix("..."))
+
+
+def test_the_last_valid_report_in_a_log_counts():
+    lines = ['{"activity": "old"}', '{"activity": "new"}', '{"progress": {"step": -1}}', '{"activity": "cut']
+    log = "".join(f"{REPORT_PREFIX}{line}\nother output\n" for line in lines)
+    assert Report.last_in(log).activity == "new" and Report.last_in("other output") is None
+
+
+def test_quantities_and_durations():
+    assert [quantity_value(text) for text in ("500m", "2", "1.5Gi", "1G", "3k")] == [0.5, 2, 1.5 * 2**30, 1e9, 3000]
+    assert [as_quantity(size) for size in (1, 2**30 + 1, 10.5 * 2**30)] == ["1Mi", "1025Mi", "11Gi"]
+    assert [short_duration(seconds) for seconds in (0, 200, 18_720, 183_600)] == ["0s", "3m20s", "5h12m", "2d3h"]

@@ -1,0 +1,114 @@
+import json
+import re
+import subprocess
+import time
+
+import pytest
+
+from hack.control_plane import eventually
+from tests.support.kube import ROOT, Kube
+
+pytestmark = pytest.mark.e2e
+
+
+class Follower:
+    """Keeps each training pod's log, which goes when the pod does."""
+
+    def __init__(self, cluster, name):
+        self._cluster, self._name, self._seen, self._logs = cluster, name, set(), []
+
+    def next_pods(self, count=1):
+        """Waits until new pods are training."""
+
+        def probe():
+            pods = [pod for pod in self._cluster.running_pods(self._name) if pod not in self._seen]
+            return pods if len(pods) == count and re.search(r"step \d+/", self._cluster("logs", pods[0])) else None
+
+        pods = eventually(probe, 180, lambda: self._cluster("describe", "ftj,pods"))
+        self._seen.update(pods)
+        self._logs.append(subprocess.Popen(["kubectl", "logs", "--follow", pods[0]], stdout=subprocess.PIPE, text=True))
+        return pods
+
+    def saved_and_resumed(self):
+        """For each attempt, the step that it started after, and the last one that it saved."""
+        logs = [process.communicate(timeout=60)[0] for process in self._logs]
+        starts = [int((re.findall(r"training from step (\d+)", log) or [1])[0]) - 1 for log in logs]
+        reports = [json.loads(re.findall(r"lorakeet-report: (.*)", log)[-1]) for log in logs]
+        return starts, [report["progress"]["step"] for report in reports]
+
+
+def evict(cluster, pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    cluster("create", "--raw", f"/api/v1/namespaces/default/pods/{pod}/eviction", "-f", "-", stdin=json.dumps(eviction))
+
+
+def test_one_job_survives_everything_and_ends_with_the_unbroken_runs_adapter(cluster):
+    spec = {"training": {"maxSteps": 2500}, "lora": {"dropout": 0.1}, "resources": {"gpus": 1}, "maxRetries": 0}
+    cluster.submit("unbroken", **spec | {"resources": {"gpus": 0}})
+    cluster.submit("harried", checkpoint={"everySeconds": 5}, **spec)
+    follower, system, storage = (
+        Follower(cluster, "harried"),
+        Kube(cluster.kubeconfig, "lorakeet"),
+        Kube(cluster.kubeconfig, "s3"),
+    )
+
+    evict(cluster, *follower.next_pods())
+
+    follower.next_pods()
+    cluster("create", "priorityclass", "urgent", "--value=1000")
+    greedy = {"name": "c", "image": "localhost/lorakeet-operator:dev", "command": ["sleep", "3"]}
+    greedy["resources"] = {"limits": {"nvidia.com/gpu": 8}}
+    pod = {"containers": [greedy], "priorityClassName": "urgent", "restartPolicy": "Never"}
+    storage.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "urgent"}, "spec": pod})
+
+    follower.next_pods()
+    cluster.edit("harried", suspend=True)
+    assert cluster.until("harried", seconds=60, phase="Suspended")["checkpoint"]["step"] > 0
+    assert not cluster.running_pods("harried")
+    unbroken = cluster.finished("unbroken")
+    cluster.edit("harried", suspend=False)
+
+    follower.next_pods()
+    # A container with a missing image is down, and keeps its pod's data.
+    server = storage("get", "pods", "-l", "app=s3", "-o", "name").strip()
+    storage("set", "image", server, "s3=localhost/absent")
+    down_since = time.monotonic()
+    system("delete", "pods", "--all", "--force", "--grace-period=0")
+    system.tool(
+        "helm",
+        "upgrade",
+        "lorakeet",
+        ROOT / "charts/lorakeet",
+        "--reuse-values",
+        "--set",
+        "podLabels.upgraded=yes",
+        "--wait",
+    )
+    time.sleep(120 - (time.monotonic() - down_since))
+    assert cluster.status("harried")["phase"] == "Running"
+    storage("set", "image", server, "s3=localhost/lorakeet-s3:dev")
+
+    status = cluster.finished("harried", 300)
+    assert status["adapter"]["sha256"] == unbroken["adapter"]["sha256"]
+    assert status["restarts"] == 2  # the eviction and the preemption
+    starts, ends = follower.saved_and_resumed()
+    assert starts == [0, *ends[:-1]] and ends[-1] == 2500  # no finished step was repeated
+
+
+@pytest.mark.parametrize("how", ["evicted", "killed"])
+def test_a_job_on_two_nodes_survives_losing_a_pod(cluster, project, how):
+    training = {"maxSteps": 400, "learningRate": 0.0002}
+    cluster.submit(
+        how, training=training, resources={"nodes": 2}, checkpoint={"everySteps": 10}, maxRetries=int(how == "killed")
+    )
+    _, second = Follower(cluster, how).next_pods(2)
+    if how == "evicted":
+        evict(cluster, second)
+    else:
+        kill = "import psutil; [p.kill() for p in psutil.Process(1).children()]"
+        subprocess.run(["kubectl", "exec", second, "--", "python", "-c", kill], check=False)
+    status = cluster.finished(how)
+    assert status["restarts"] == 1
+    assert cluster.losses(status, project.folder / "run") == pytest.approx(
+        project.run(training=training).series("loss"), abs=1e-4
+    )

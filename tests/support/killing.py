@@ -1,0 +1,39 @@
+"""Runs the command line in a process that SIGKILLs itself at a chosen point."""
+
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import lorakeet_trainer.model  # noqa: F401
+from lorakeet_cli.main import main
+from lorakeet_trainer.local import train_job  # noqa: F401  (imported once, by the fork server)
+from lorakeet_trainer.model.forward import Forward
+from lorakeet_trainer.runs.checkpoints import Checkpoints
+from lorakeet_trainer.storage import Store
+
+
+def run_until(manifest, fatal, trace):
+    """The points are each micro-batch, write and delete. Their names go to `trace`."""
+    tempfile.tempdir, passed = str(manifest.parent), []
+    # Uploads at once, so that the points come in a fixed order.
+    Checkpoints.save_in_background = Checkpoints.save
+
+    def guard(owner, name):
+        original = getattr(owner, name)
+
+        def guarded(self, first, *rest):
+            passed.append(f"{name} {first if owner is Store else ''}")
+            Path(trace).write_text("\n".join(passed))
+            if len(passed) == fatal:
+                if name == "write" and first.startswith("checkpoints/"):  # as on a store without atomic writes
+                    content = rest[0] if isinstance(rest[0], bytes) else rest[0].read_bytes()
+                    original(self, first, content[: len(content) // 2])
+                os.kill(os.getpid(), signal.SIGKILL)
+            return original(self, first, *rest)
+
+        setattr(owner, name, guarded)
+
+    for owner, name in ((Forward, "loss_sum"), (Store, "write"), (Store, "create"), (Store, "delete")):
+        guard(owner, name)
+    raise SystemExit(main(["run", str(manifest), "--json"]))

@@ -1,0 +1,59 @@
+"""What is stored where. Peaks are measured by benchmarks/memory.py."""
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.shapes import MAVERICK
+from lorakeet.base import quantity_value
+from lorakeet.recipe import BaseModelSpec
+from lorakeet_trainer.model.frozen import Disk, StoredMatrix
+from tests.support.models import load_plain, make_tokenizer
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def on_disk(monkeypatch):
+    sizes, put = [], Disk.put
+    monkeypatch.setattr(Disk, "put", lambda self, data: sizes.append(data.nbytes) or put(self, data))
+    return sizes
+
+
+def test_llama4_in_8_bits_on_disk(project, on_disk):
+    spec = {
+        "base": project.models("llama4"),
+        "model": {"quantization": "int8", "dtype": "bfloat16"},
+        "training": {"epochs": 3},
+    }
+    resident = project.run_afresh(**spec)
+    offloaded = project.run_afresh(runtime={"offload": "disk", "maxMemory": {"cpu": "1Ki"}}, **spec)
+    assert offloaded.status["adapter"]["sha256"] == resident.status["adapter"]["sha256"]
+    assert sum(offloaded.series("loss")[-4:]) < 0.9 * sum(offloaded.series("loss")[:4])
+    layers = load_plain(spec["base"]).language_model.model.layers
+    matrices = {name: weight for name, weight in layers.named_parameters() if weight.ndim > 1 and "router" not in name}
+    assert any(weight.ndim == 3 for weight in matrices.values())
+    assert sum(on_disk) == sum(weight.numel() for weight in matrices.values())  # a byte each, the experts too
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
+def test_the_backward_pass_keeps_no_expanded_weight(quantization):
+    spec = BaseModelSpec(uri="unused", quantization=quantization)
+    matrix, kept = StoredMatrix(torch.randn(128, 64), spec, CPU, CPU), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        output = matrix(x := torch.randn(3, 64, requires_grad=True))
+    output.sum().backward()
+    assert not kept and torch.allclose(x.grad[0], matrix.expand().sum(0), atol=1e-4)
+    assert matrix.packed.nbytes == 128 * 64 * {"none": 4, "int8": 1, "nf4": 0.5}[quantization]
+
+
+def test_the_estimate_for_maverick_needs_only_its_configuration(project):
+    base = project.folder / "maverick"
+    transformers.AutoConfig.for_model(**MAVERICK).save_pretrained(base)
+    make_tokenizer().save_pretrained(base)
+    (base / "model.safetensors").symlink_to(project.models() / "model.safetensors")  # never loaded
+    for quantization, bytes_each in (("none", 2), ("int8", 1)):
+        estimate = project.check(base=base, model={"quantization": quantization, "dtype": "bfloat16"}).status[
+            "estimate"
+        ]
+        assert 400e9 * bytes_each < quantity_value(estimate["gpuMemory"]) < 400e9 * bytes_each * 1.15

@@ -1,0 +1,105 @@
+"""Several ranks, on gloo, and the launcher that speaks for them."""
+
+import json
+import os
+import signal
+import threading
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from hack.control_plane import eventually, free_port
+from lorakeet import load_manifest
+from lorakeet.reports import Report, Task
+from lorakeet_trainer import pod
+from tests.support.models import rows
+from tests.support.project import jsonl
+
+# 13 rows in steps of 6: each epoch ends with a step in which one rank has nothing to do.
+SPEC = {
+    "training": {"maxSteps": 10, "learningRate": 0.003},
+    "evaluation": {"datasets": [{"uri": "rows.jsonl", "limit": 3}]},
+}
+
+
+@pytest.fixture(autouse=True)
+def odd_rows(project):
+    project.write("rows.jsonl", jsonl(rows(13)))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "kind", "quantization"),
+    [
+        ("replicate", "llama", "none"),
+        ("shard", "llama", "none"),
+        ("shard", "llama4", "nf4"),
+        ("split", "llama", "int8"),
+    ],
+)
+def test_two_processes_give_the_losses_of_one(project, strategy, kind, quantization):
+    spec = SPEC | {"base": project.models(kind), "model": {"quantization": quantization}}
+    runtime = {
+        "strategy": strategy,
+        "microBatchTokens": 70,
+        "activationCheckpointing": "always" if kind == "llama4" else "auto",
+    }
+    one, two = project.run_afresh(**spec), project.run_afresh("--processes", 2, runtime=runtime, **spec)
+    for key in ("loss", "gradNorm", "evalLoss", "tokens"):
+        assert two.series(key) == pytest.approx(one.series(key), abs=1e-4)
+    how = json.loads((two.adapter.parent / "run.json").read_text())["training"]
+    assert (how["strategy"], how["ranks"]) == (strategy, 1 if strategy == "split" else 2)
+
+
+def test_a_run_resumes_on_another_number_of_processes(project):
+    project.run(code=75, pauseAtStep=3, **SPEC)
+    two = project.run("--processes", 2, code=75, pauseAtStep=7, **SPEC)
+    assert "strategy replicate: the model fits on each device" in two.log
+    assert project.run(**SPEC).series("loss") == pytest.approx(project.run_afresh(**SPEC).series("loss"), abs=1e-4)
+
+
+class Pod:
+    """The pod's entry point in this process, with something happening to a rank once it trains."""
+
+    def __init__(self, project, monkeypatch, happening, **spec):
+        spec |= {
+            "training": {"maxSteps": 100_000},
+            "resources": {"gpus": 2},
+            "output": {"uri": str(project.folder / "out")},
+        }
+        run_id = project.run(code=75, pauseAtStep=1, **spec).status["runId"]
+        monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+        monkeypatch.setenv("MASTER_PORT", str(free_port()))
+        (scratch := project.folder / "scratch").mkdir()
+
+        def act():
+            first = scratch / "report-0.json"
+            eventually(
+                lambda: first.exists() and json.loads(first.read_text()).get("progress", {}).get("step", 0) > 2, 120
+            )
+            for child in psutil.Process().children():
+                with suppress(psutil.Error):
+                    if str(scratch) in child.cmdline() and child.cmdline()[-2] == "1":
+                        os.kill(child.pid, happening)
+
+        threading.Thread(target=act, daemon=True).start()
+        task, message = Task(job=load_manifest(project.manifest(**spec)), run_id=run_id), project.folder / "termination"
+        self.code = pod.run("train", task, scratch, message)
+        self.outcome = Report.parse(message.read_text())
+
+
+def test_sigterm_to_one_rank_stops_all_at_the_same_step(project, monkeypatch, capfd):
+    ended = Pod(project, monkeypatch, signal.SIGTERM)
+    assert ended.code == 75 and ended.outcome.checkpoint.step == ended.outcome.progress.step > 2
+    assert Report.last_in(capfd.readouterr().err) == ended.outcome
+
+
+def test_a_crashed_rank_ends_the_others_and_is_the_one_reported(project, monkeypatch):
+    ended = Pod(project, monkeypatch, signal.SIGKILL)
+    assert ended.code == 137 and ended.outcome.message.startswith("the trainer was killed by SIGKILL")
+    assert "trainable parameters" in ended.outcome.message  # the log's last lines
+
+
+def test_a_hung_rank_is_noticed(project, monkeypatch):
+    ended = Pod(project, monkeypatch, signal.SIGSTOP, runtime={"stallSeconds": 10})
+    assert ended.code == 1 and "did nothing for 10 seconds" in ended.outcome.message
