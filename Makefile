@@ -4,9 +4,12 @@ TAG ?= $(shell cut -d'"' -f2 api/lorakeet/version.py)
 CLUSTER := hack/cluster/cluster
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# For machines with no network, which have the libraries already.
+ANYWHERE := PYTHONPATH=api:trainer:cli $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: help install run test test-gpu test-install e2e demo down lint generate pin images push
+.PHONY: bench bench-memory bench-data bench-controller
 
 help:  ## List these commands
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -26,7 +29,7 @@ test: install  ## Unit and trainer tests, and the operator against a real API se
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 test-gpu:  ## The tests that need a GPU; they use no network, and .venv only if there is one
-	PYTHONPATH=api:trainer:cli $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest tests/gpu $(ARGS)
+	$(ANYWHERE) -m pytest tests/gpu $(ARGS)
 
 test-install: install  ## Run the quickstart from a wheel and from a git install
 	$(BIN)/python -m pytest -m install tests/install $(ARGS)
@@ -41,6 +44,12 @@ demo: install  ## Run the quickstart in a cluster, and leave it up
 
 down:  ## Remove that cluster
 	$(CLUSTER) down
+
+bench:  ## Training speed against transformers.Trainer and TRL; uses .venv only if there is one
+	$(ANYWHERE) -m benchmarks.speed $(ARGS)
+
+bench-memory bench-data bench-controller:
+	$(ANYWHERE) -m benchmarks.$(@:bench-%=%)
 
 lint: install  ## Style, types, import rules, generated files, chart, scripts and workflows
 	$(BIN)/ruff check .

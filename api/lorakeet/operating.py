@@ -55,6 +55,8 @@ class Runtime(SpecModel):
     """Recompute activations in the backward pass to save memory; `auto` does when they would not fit."""
     micro_batch_tokens: Count | None = None
     """The most tokens in one forward pass; a longer example gets a pass of its own. Chosen for you when unset."""
+    compile: Literal["auto", "always", "never"] = "auto"
+    """Fuse element-wise work with `torch.compile`; `auto` does on a GPU, in runs long enough to repay it."""
     stall_seconds: Annotated[Count, Field(ge=10)] = 1800
     """In a pod, a trainer that does nothing for this long is ended, which counts as a crash."""
 

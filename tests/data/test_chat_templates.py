@@ -166,7 +166,8 @@ def test_reasoning_is_trained_where_serving_shows_it():
     assert spans == ["First.<|im_end|>", "<think>\nlate thought\n</think>\n\nSecond.<|im_end|>"]
     assert "early thought" not in text
     assert Family("gptoss").encode(messages)[1][1] == (
-        "<|channel|>analysis<|message|>late thought<|end|><|start|>assistant<|channel|>final<|message|>Second.<|return|>"
+        "<|channel|>analysis<|message|>late thought<|end|>"
+        "<|start|>assistant<|channel|>final<|message|>Second.<|return|>"
     )
 
 

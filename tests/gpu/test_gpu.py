@@ -44,6 +44,11 @@ def test_offload(project, kind, quantization, offload):
     assert f"on {offload}" in ran.log
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_compiled(project, kind):
+    assert "compiled the norms" in agree(project, project.models(kind), {"dtype": "bfloat16"}, compile="always").log
+
+
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit", "pagedAdamw8bit"])
 def test_optimizers_resume(project, optimizer):
     spec = {"lora": {"rank": 64}, "training": {"optimizer": optimizer, "learningRate": 0.001}}

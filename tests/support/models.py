@@ -68,13 +68,12 @@ ARCHITECTURES = {
     "granite": {"logits_scaling": 4.0},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
     "qwen3_next": {
-        "layer_types": ["linear_attention", "full_attention"], "num_experts": 0,
-
-            "linear_key_head_dim": 16,
-            "linear_value_head_dim": 16,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4
-        ,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_experts": 0,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
     },
     "gemma3": {"text": {"sliding_window": 6}, "vision_config": _VISION, "mm_tokens_per_image": 4},
     "llama4": {

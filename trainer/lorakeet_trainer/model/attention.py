@@ -10,6 +10,8 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
+from lorakeet_trainer.model.precision import product_dtype
+
 log = logging.getLogger(__name__)
 
 PACKED = "lorakeet_packed"
@@ -42,14 +44,20 @@ def packed_attention(
     query, key = query.to(value.dtype), key.to(value.dtype)
     if packing.edges is not None and not dropout:
         return _flash(query, key, value, packing, scaling, sliding_window), None
-    outputs = []
-    for q, k, v in zip(*(part.split(packing.lengths, dim=2) for part in (query, key, value)), strict=True):
+    outputs, work = [], product_dtype(value)
+    for q, k, v in zip(*(part.to(work).split(packing.lengths, dim=2) for part in (query, key, value)), strict=True):
         length, mask = q.shape[2], None
         if sliding_window and length > sliding_window:
             mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - sliding_window)
-        options = {"dropout_p": dropout, "scale": scaling, "is_causal": mask is None, "enable_gqa": True}
-        outputs.append(nn.functional.scaled_dot_product_attention(q, k, v, mask, **options).transpose(1, 2))  # type: ignore[arg-type]
-    return torch.cat(outputs, dim=1), None
+        # On a GPU, only the flash kernel takes grouped heads. The others would fall back to the quadratic one.
+        if q.is_cuda:
+            k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+        with torch.autocast(q.device.type, enabled=False):
+            output = nn.functional.scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=not q.is_cuda
+            )
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1).to(value.dtype), None
 
 
 def _flash(

@@ -53,7 +53,7 @@ def measure(
             kept += item_size * (2 * inputs if narrows else outputs) * (chosen if count > 1 else 1)
             if name in targets:
                 kept += item_size * (
-                    lora.rank + (2 * inputs if lora.dropout else 0) + (2 * outputs if lora.dora else 0)
+                    lora.rank + (inputs / item_size if lora.dropout else 0) + (2 * outputs if lora.dora else 0)
                 )
     return Footprint(
         block_count=len(blocks),

@@ -9,7 +9,6 @@ weights for inference on some CPUs, which breaks gradients.
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import bitsandbytes.functional as bnb
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lorakeet.recipe import BaseModelSpec
+from lorakeet_trainer.model.linear import frozen_linear
 
 _NF4_BLOCK = 64
 
@@ -80,18 +80,7 @@ class StoredMatrix(nn.Module):
         return data.view(self.dtype).view(self.shape)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Product.apply(x.to(self.dtype), self)
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, matrix: StoredMatrix) -> Tensor:
-        context.matrix = matrix
-        return nn.functional.linear(x, matrix.expand())
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.matrix.expand(), None
+        return frozen_linear(x, self.expand, self.dtype)
 
 
 class _Frozen:
@@ -99,8 +88,7 @@ class _Frozen:
     bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.stored(x)
-        return y if self.bias is None else y + self.bias
+        return frozen_linear(x, self.stored.expand, self.stored.dtype, self.bias)
 
 
 class FrozenLinear(_Frozen, nn.Linear):  # type: ignore[misc]

@@ -19,14 +19,17 @@ from lorakeet.placement import ADVICE, Hardware, Placement, place
 from lorakeet.recipe import Lora
 from lorakeet_trainer.inputs import Inputs
 from lorakeet_trainer.model.attention import choose_attention
+from lorakeet_trainer.model.compiled import compile_blocks, is_worthwhile
 from lorakeet_trainer.model.footprint import block_sizes, measure
 from lorakeet_trainer.model.forward import Forward
 from lorakeet_trainer.model.init_from import EarlierAdapter
+from lorakeet_trainer.model.linear import fuse_linears
 from lorakeet_trainer.model.load import Loader
 from lorakeet_trainer.model.lora import attach_adapters, grow_embeddings, trainable, trained_whole
 from lorakeet_trainer.model.skeleton import blocks_of, is_text
 from lorakeet_trainer.reporter import Reporter
 from lorakeet_trainer.runs.folder import Plan
+from lorakeet_trainer.train.schedule import Schedule
 from lorakeet_trainer.train.world import World
 
 log = logging.getLogger(__name__)
@@ -95,12 +98,17 @@ def _assemble(blueprint: Blueprint, placement: Placement, world: World, scratch:
     for module in model.modules():
         if isinstance(module, BaseTunerLayer):
             module.cast_input_dtype_enabled = False  # autocast casts the small adapter, instead of the large input
+    fuse_linears(model, blueprint.dtype)
     if placement.strategy == "shard":
         _shard(model, blocks, world)
 
     count = sum(parameter.numel() for parameter in trainable(model).values())
     total = sum(parameter.numel() for name, parameter in inputs.skeleton.named_parameters() if is_text(name))
     log.info("%s", f"trainable parameters: {count:,}, which is {count / total:.2%} of the model's {total:,}")
+    data, mode = blueprint.plan.data, spec.runtime.compile
+    tokens = Schedule(spec.training, data.examples).epochs * data.tokens / world.size
+    if mode == "always" or (mode == "auto" and is_worthwhile(world.device, total, tokens)):
+        compile_blocks(blocks, world.device, blueprint.dtype)
     return Forward(model, blocks, attention, world.device, blueprint.dtype)
 
 

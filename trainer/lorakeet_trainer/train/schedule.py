@@ -17,6 +17,7 @@ class Schedule:
         self._training, self._examples = training, examples
         self.steps_per_epoch = math.ceil(examples / training.batch_size)
         self.total = training.max_steps or max(_ceil(training.epochs * self.steps_per_epoch), 1)
+        self.epochs = self.total / self.steps_per_epoch
         # The first step of a warm-up has a rate of zero, so a run of one step must have none.
         by_ratio = min(_ceil(training.warmup_ratio * self.total), self.total - 1)
         self.warmup = by_ratio if training.warmup_steps is None else training.warmup_steps

@@ -1,0 +1,103 @@
+"""One training run in this process, by Lorakeet or by a peer. Prints what it measured.
+
+Usage: python -m benchmarks.contenders lorakeet MANIFEST, or trainer|trl MANIFEST SETTINGS. For a peer, the manifest's
+data set holds token ids and labels in the order in which Lorakeet takes them, so that all train on the same steps.
+"""
+
+import io
+import json
+import sys
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks.common import peak_bytes
+from lorakeet import load_manifest
+from lorakeet.base import Json
+
+
+def run_lorakeet(manifest: Path) -> Json:
+    import lorakeet_trainer.model  # noqa: F401
+    from lorakeet_cli.main import main
+    from lorakeet_trainer.train.progress import Display
+
+    steps, show = [], Display.show
+
+    def timed(self: Display, progress: Any, row: Json) -> None:
+        steps.append(_step(row["loss"]))
+        show(self, progress, row)
+
+    Display.show = timed  # type: ignore[method-assign]
+    with redirect_stdout(io.StringIO()) as status:
+        if main(["run", str(manifest), "--json", "--processes", "1"]):
+            sys.exit(1)
+    return {"steps": steps, "estimate": json.loads(status.getvalue())["estimate"]}
+
+
+def _step(loss: float) -> Json:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return {"loss": loss, "at": time.time() - psutil.Process().create_time()}
+
+
+def run_peer(name: str, manifest: Path, settings: Json) -> Json:
+    import datasets
+    import peft
+    import transformers
+
+    spec, gpu = load_manifest(manifest).spec, torch.cuda.is_available()
+    dtype, source = getattr(torch, spec.model.dtype), spec.model.uri.removeprefix("hf://")
+    loading = {"dtype": dtype, "device_map": {"": 0 if gpu else "cpu"}}
+    if spec.model.quantization == "nf4":
+        loading["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, **loading)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    torch.manual_seed(spec.training.seed)
+    lora = peft.LoraConfig(
+        r=spec.lora.rank, lora_alpha=spec.lora.alpha, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    model = peft.get_peft_model(model, lora)
+    rows = [json.loads(line) for line in Path(spec.datasets[0].uri).read_text().splitlines()]
+    steps = []
+
+    class Timer(transformers.TrainerCallback):
+        def on_log(self, *_: Any, logs: Json, **__: Any) -> None:
+            if "loss" in logs:
+                steps.append(_step(logs["loss"]))
+
+    arguments = {
+        "output_dir": str(manifest.parent),
+        "num_train_epochs": 1,
+        "gradient_accumulation_steps": spec.training.batch_size // settings["per_device_train_batch_size"],
+        "learning_rate": spec.training.learning_rate,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": spec.training.warmup_ratio,
+        "train_sampling_strategy": "sequential",
+        "bf16": dtype == torch.bfloat16,
+        "use_cpu": not gpu,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+    } | settings
+    shared = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Timer()]}
+    if name == "trl":
+        import trl
+
+        trl.SFTTrainer(model, trl.SFTConfig(max_length=None, **arguments), processing_class=tokenizer, **shared).train()
+    else:
+        padding = transformers.DataCollatorForSeq2Seq(tokenizer)
+        transformers.Trainer(model, transformers.TrainingArguments(**arguments), padding, **shared).train()
+    return {"steps": steps}
+
+
+if __name__ == "__main__":
+    who, path = sys.argv[1], Path(sys.argv[2])
+    measured = run_lorakeet(path) if who == "lorakeet" else run_peer(who, path, json.loads(sys.argv[3]))
+    print("\n" + json.dumps(measured | {"peak": peak_bytes()}))

@@ -1,0 +1,94 @@
+"""How the check scales with the number of rows, and its speed against TRL's preparation of the same rows."""
+
+import json
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from benchmarks import common, shapes
+from lorakeet import load_manifest
+from lorakeet.base import Json
+
+SMALL, LARGE = 100_000, 1_000_000
+
+
+def conversations(count: int) -> Iterator[Json]:
+    draw, words = random.Random(0), common.words()
+    for _ in range(count):
+        texts = (" ".join(draw.choices(words, k=draw.randint(5, 40))) for _ in range(2))
+        yield {
+            "messages": [
+                {"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=True)
+            ]
+        }
+
+
+def lorakeet_work(manifest: Path) -> Callable[[], object]:
+    from lorakeet_trainer.check import check
+    from lorakeet_trainer.reporter import Reporter
+
+    return lambda: check(load_manifest(manifest), Reporter(), manifest.parent)
+
+
+def trl_work(manifest: Path) -> Callable[[], object]:
+    import datasets
+    import transformers
+    import trl
+
+    spec = load_manifest(manifest).spec
+    model = transformers.AutoModelForCausalLM.from_pretrained(spec.model.uri)
+    settings = trl.SFTConfig(
+        str(manifest.parent), use_cpu=True, bf16=False, report_to=[], dataset_num_proc=psutil.cpu_count()
+    )
+    trainer = trl.SFTTrainer
+    return lambda: trainer(
+        model, settings, train_dataset=datasets.Dataset.from_json(spec.datasets[0].uri, cache_dir=manifest.parent)
+    )
+
+
+def measure(work: Callable[[], object]) -> Json:
+    """The heap is the process's memory that no file backs, so it includes the tokenizer's, which Python cannot see."""
+    heaps, process = [0], psutil.Process()
+
+    def sample() -> None:
+        while True:
+            memory = process.memory_info()
+            heaps[0] = max(heaps[0], memory.rss - memory.shared)
+            time.sleep(0.1)
+
+    threading.Thread(target=sample, daemon=True).start()
+    started = time.perf_counter()
+    work()
+    return {"seconds": time.perf_counter() - started, "heap": heaps[0]}
+
+
+def main() -> None:
+    print(f"{common.hardware()}\n")
+    common.print_row("", "Rows", "Seconds", "Peak heap", header=True)
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        model = common.write_model(scratch / "model", shapes.SMOLLM2_135M | {"num_hidden_layers": 1})
+        for who, count in (("Lorakeet", SMALL), ("Lorakeet", LARGE), ("TRL", SMALL)):
+            rows = common.write_rows(scratch / "rows.jsonl", conversations(count))
+            manifest = common.write_manifest(scratch, {"uri": str(model)}, {"uri": str(rows)})
+            results.append(result := common.in_new_process("benchmarks.data", who, manifest))
+            common.print_row(who, f"{count:,}", f"{result['seconds']:.1f}", f"{result['heap'] / 2**20:.0f} MiB")
+    small, large, trl = results
+    print(
+        f"\nTen times the rows: {large['seconds'] / small['seconds']:.1f}x the time, {large['heap'] / small['heap']:.2f}x the heap."
+    )
+    print(f"TRL takes {trl['seconds'] / small['seconds']:.1f}x as long.")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        print("\n" + json.dumps(measure((trl_work if sys.argv[1] == "TRL" else lorakeet_work)(Path(sys.argv[2])))))
+    else:
+        main()
