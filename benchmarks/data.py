@@ -81,9 +81,8 @@ def main() -> None:
             results.append(result := common.in_new_process("benchmarks.data", who, manifest))
             common.print_row(who, f"{count:,}", f"{result['seconds']:.1f}", f"{result['heap'] / 2**20:.0f} MiB")
     small, large, trl = results
-    print(
-        f"\nTen times the rows: {large['seconds'] / small['seconds']:.1f}x the time, {large['heap'] / small['heap']:.2f}x the heap."
-    )
+    growth = {key: large[key] / small[key] for key in small}
+    print(f"\nTen times the rows: {growth['seconds']:.1f}x the time, {growth['heap']:.2f}x the heap.")
     print(f"TRL takes {trl['seconds'] / small['seconds']:.1f}x as long.")
 
 

@@ -135,7 +135,7 @@ def compare(model: Json, rows: list[Json], arguments: argparse.Namespace, scratc
     for name, result in medians.items():
         if abs(result["loss"] / medians["Lorakeet"]["loss"] - 1) > 0.02:
             sys.exit(
-                f"the final losses differ, so the runs are not comparable: {name} {result['loss']}, {medians['Lorakeet']}"
+                f"the final losses differ, so the runs do not compare: {name} {result['loss']}, {medians['Lorakeet']}"
             )
     best = max(
         (name for name in medians if name.startswith("TRL")), key=lambda name: medians[name]["speed"], default=None

@@ -776,6 +776,14 @@ spec:
                     type: integer
                     description: The most tokens in one forward pass; a longer example gets a pass of its own. Chosen for
                       you when unset.
+                  compile:
+                    description: 'Fuse element-wise work with `torch.compile`; `auto` does on a GPU, in runs long enough to
+                      repay it. Default: auto.'
+                    enum:
+                    - auto
+                    - always
+                    - never
+                    type: string
                   stallSeconds:
                     description: 'In a pod, a trainer that does nothing for this long is ended, which counts as a crash. Default:
                       1800.'
@@ -1277,6 +1285,11 @@ spec:
                         type: integer
                       otherWeights:
                         description: Embeddings, head and the like, which are never quantized, offloaded or sharded.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      download:
+                        description: 'The weight files, taken to be 16-bit. Default: 0.'
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer

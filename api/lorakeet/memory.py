@@ -22,6 +22,8 @@ class Footprint(Model):
     largest_block: Size
     other_weights: Size
     """Embeddings, head and the like, which are never quantized, offloaded or sharded."""
+    download: Size = 0
+    """The weight files, taken to be 16-bit."""
     largest_matrix: Size
     """Expanded for a moment when it is quantized or offloaded."""
     trainable_parameters: Size

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
 
 from lorakeet.base import Json
@@ -22,8 +22,9 @@ _STUCK_CONTAINER = {
 
 @dataclass(frozen=True)
 class Ending:
-    # A failure is final, a crash counts against maxRetries, and an interruption is free.
-    kind: Literal["success", "failure", "crash", "interruption"]
+    # A failure is final, a crash counts against maxRetries, and an interruption is free. A mishap, such as a broken
+    # connection between ranks, is usually an interruption, and is a crash once it keeps coming with no progress.
+    kind: Literal["success", "failure", "crash", "interruption", "mishap"]
     message: str = ""
     reason: Reason | None = None
     report: Report | None = None
@@ -90,11 +91,16 @@ def ending(job: Json, pods: list[Json], last_report: Report | None) -> Ending | 
     killed_on_removal = not crashed and "exit code 137" in failed.get("message", "")
     if disruption or (rule and rule[1] == "0"):
         cause = (disruption or {}).get("message") or "evicted or preempted"
-        return Ending("interruption", f"the pod was disrupted: {cause}", report=report)
+        # The kubelet's own evictions are for a full disk or memory, which this very pod may cause each time.
+        pressure = any(pod["status"].get("reason") == "Evicted" for pod in pods)
+        return Ending("mishap" if pressure else "interruption", f"the pod was disrupted: {cause}", report=report)
     if crashed or (rule and rule[1] == "2" and not killed_on_removal):
         return Ending("crash", _last_words(crashed[0]) if crashed else failed["message"], report=report)
     refused = next((pod["status"]["message"] for pod in pods if pod["status"].get("message")), None)
-    return Ending("interruption", refused or "the pod was stopped", report=report)
+    said = next((outcome.message for outcome in map(outcome_of, pods) if outcome and outcome.message), None)
+    codes = {container_state(pod, "terminated").get("exitCode") for pod in pods}
+    kind: Literal["mishap", "interruption"] = "mishap" if EXIT_PEER_LOST in codes else "interruption"
+    return Ending(kind, said or refused or "the pod was stopped", report=report)
 
 
 def _crashed(pod: Json) -> bool:
@@ -108,6 +114,12 @@ def _last_words(pod: Json) -> str:
     state = container_state(pod, "terminated")
     lines = [line for line in state.get("message", "").splitlines() if not line.startswith(REPORT_PREFIX)]
     return "\n".join([f"exit code {state['exitCode']}", *lines[-12:]])
+
+
+def overdue_at(pod: Json) -> datetime | None:
+    """When a pod that was told to stop should long have gone. The deletion time includes the grace period."""
+    deleted = pod["metadata"].get("deletionTimestamp")
+    return datetime.fromisoformat(deleted) + timedelta(seconds=60) if deleted and not has_ended(pod) else None
 
 
 def obstacle(job: Json, pods: list[Json], warning: Json | None) -> tuple[str, str] | None:

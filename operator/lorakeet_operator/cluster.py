@@ -38,7 +38,7 @@ class Cluster:
         if "KUBERNETES_SERVICE_HOST" in os.environ:
             config.load_incluster_config()
         else:
-            await config.load_kube_config()
+            await config.load_kube_config(os.environ.get("KUBECONFIG"))
         return cls(ApiClient())
 
     async def close(self) -> None:

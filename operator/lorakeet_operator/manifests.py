@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from lorakeet.base import Json, digest
+from lorakeet.base import Json, as_quantity, digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import GROUP, KIND, VERSION, FineTuneJob, Spec
+from lorakeet.memory import Footprint
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, TASK_VARIABLE, Stage, Task
 from lorakeet.status import Status
 from lorakeet.uris import PVC_ROOT, split_uri
@@ -173,9 +174,20 @@ def _resources(spec: Spec, training: bool, status: Status) -> Json:
     usual = status.estimate.host_memory if training and status.estimate else "1Gi"
     requests = {"cpu": asked.cpu or ("1" if training else "500m"), "memory": asked.memory or usual}
     limits = {"memory": asked.memory} if asked.memory else {}
+    if training and status.ledger and (scratch := _scratch_bytes(spec, status.ledger.footprint)):
+        # Or a node with too small a disk would evict the pod during each download.
+        requests["ephemeral-storage"] = as_quantity(scratch)
     if training and spec.resources.gpus:
         limits[spec.resources.gpu_resource_name] = str(spec.resources.gpus)
     return {"requests": requests, "limits": limits}
+
+
+def _scratch_bytes(spec: Spec, footprint: Footprint | None) -> int:
+    if not footprint or any(mount.mount_path.rstrip("/") == "/tmp" for mount in spec.pod.volume_mounts):
+        return 0
+    scheme = split_uri(spec.model.uri)[0]
+    elsewhere = scheme in ("", "pvc") or (scheme == "hf" and any(v.name == "HF_HOME" for v in spec.pod.env))
+    return (0 if elsewhere else footprint.download) + (footprint.block_weights if spec.runtime.offload == "disk" else 0)
 
 
 def _volumes(spec: Spec, training: bool) -> tuple[list[Json], list[Json]]:

@@ -123,16 +123,33 @@ class _Pass:
                 self._succeed()
             elif status.phase != "Failed":
                 self._work()
+                self._explain_lost_pods()
         except Failure as failure:
-            earlier = ledger.checked != ledger.request and failure.reason != Reason.DEADLINE_EXCEEDED
-            note = f"\nThe earlier run {status.run_id} goes on." if earlier and self._open_job("train") else ""
-            self._enter("Failed", failure.reason, failure.message + note)
+            self._enter("Failed", failure.reason, failure.message)
         if status.phase == "Failed":
-            assert status.ready
-            # A mistake in an edit must not end the run that was going well.
-            spared = ledger.checked != ledger.request and status.ready.reason != Reason.DEADLINE_EXCEEDED
-            self._stop(("check",) if spared and not self.spec.suspend else STAGES)
+            self._wind_down()
         self._tidy()
+
+    def _wind_down(self) -> None:
+        """A mistake in an edit must not end the run that was going well. That run is not restarted, though."""
+        ready = self.status.ready
+        assert ready
+        spared = self.ledger.checked != self.ledger.request and not self.spec.suspend and not self._past_deadline()
+        spared = spared and ready.reason != Reason.DEADLINE_EXCEEDED
+        self._stop(("check",) if spared else STAGES)
+        note = f"\nThe earlier run {self.status.run_id} goes on."
+        self._enter(
+            "Failed", ready.reason, ready.message.removesuffix(note) + (note if spared and self._live("train") else "")
+        )
+
+    def _explain_lost_pods(self) -> None:
+        for pod in self.observed.pods:
+            if (overdue := attempt.overdue_at(pod)) and self.now < overdue:
+                self._wake(overdue)
+            elif overdue:
+                name = pod["metadata"]["name"]
+                fix = f"if the node is gone for good, delete it, or run `kubectl delete pod {name} --force`"
+                self._enter("Pending", "NodeLost", f"Pod {name} was told to stop, and its node does not answer; {fix}")
 
     def _succeed(self) -> None:
         assert self.status.adapter
@@ -150,7 +167,11 @@ class _Pass:
             else:
                 self._enter("Suspended", "Suspended", "Set spec.suspend to false to go on")
             return
-        self._enforce_deadline()
+        if self._past_deadline():
+            message = f"the pods have run for {spec.active_deadline_seconds} seconds"
+            raise Failure(
+                Reason.DEADLINE_EXCEEDED, f"{message}; raise activeDeadlineSeconds to go on from the checkpoint"
+            )
         if ledger.checked != ledger.request:
             self._drive("check", "Checking", ledger.request or "")
             return
@@ -243,7 +264,8 @@ class _Pass:
         ledger, saved = self.ledger, self.status.checkpoint.step if self.status.checkpoint else 0
         if ending.reason:
             raise Failure(ending.reason, ending.message)
-        if ending.kind == "crash":
+        crashed = ending.kind == "crash" or (ending.kind == "mishap" and ledger.setbacks >= 2 and saved <= from_step)
+        if crashed:
             ledger.crashes = ledger.crashes | {stage: (count := ledger.crashes.get(stage, 0) + 1)}
             if count > self.spec.max_retries:
                 summary = f"the {stage} stage crashed, and maxRetries ({self.spec.max_retries}) is used up"
@@ -257,9 +279,7 @@ class _Pass:
         ledger.not_before = self.now + timedelta(seconds=min(max(delay, 0), _LONGEST_BACKOFF))
         ledger.last_setback = ending.message
         self.status.restarts += 1
-        self.decision.events.append(
-            Event("Warning", "Crashed" if ending.kind == "crash" else "Interrupted", ending.message)
-        )
+        self.decision.events.append(Event("Warning", "Crashed" if crashed else "Interrupted", ending.message))
 
     def _drive(self, stage: Stage, phase: Phase, subject: str) -> None:
         job = self._open_job(stage)
@@ -337,17 +357,13 @@ class _Pass:
             ledger.running_seconds += max(int((end - since).total_seconds()), 0)
             ledger.running_since = None
 
-    def _enforce_deadline(self) -> None:
+    def _past_deadline(self) -> bool:
         if not (deadline := self.spec.active_deadline_seconds):
-            return
+            return False
         end = (self.ledger.running_since or self.now) + timedelta(seconds=deadline - self.ledger.running_seconds)
-        if self.now >= end:
-            message = (
-                f"the pods have run for {deadline} seconds; raise activeDeadlineSeconds to go on from the checkpoint"
-            )
-            raise Failure(Reason.DEADLINE_EXCEEDED, message)
-        if self.ledger.running_since:
+        if self.ledger.running_since and self.now < end:
             self._wake(end)
+        return self.now >= end
 
     def _tidy(self) -> None:
         kept = {self._name(stage, 1 - back) for stage in STAGES for back in range(_JOBS_KEPT + 1)}

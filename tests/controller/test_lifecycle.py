@@ -33,6 +33,7 @@ def test_the_whole_way(job, kube):
     }
     assert container["resources"]["requests"]["memory"] == status["estimate"]["hostMemory"]
     assert {"name": "lorakeet-shm", "emptyDir": {"medium": "Memory"}} in pod["spec"]["volumes"]
+    assert container["resources"]["requests"]["ephemeral-storage"] == "15Gi"
     assert not pod["spec"]["automountServiceAccountToken"]
     assert task_of(pod)["runId"] == status["runId"] == "job-11111111"
     assert "app.kubernetes.io/instance" not in job.jobs("train")[0]["metadata"]["labels"]

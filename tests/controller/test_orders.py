@@ -1,105 +1,11 @@
 """The reconcile function under random orders of events, with passes that die half-way."""
 
-import copy
-import itertools
-import json
-from datetime import UTC, datetime, timedelta
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorakeet.base import digest
-from lorakeet_operator.attempt import has_ended, job_uid_of
-from lorakeet_operator.reconcile import Observed, reconcile
-from lorakeet_operator.settings import Settings
-from tests.support import reports
-from tests.support.manifests import manifest, merged
-
-SETTINGS = Settings(gpu_image="gpu", cpu_image="cpu")
-
-
-def stage_of(item):
-    return item["metadata"]["labels"]["lorakeet.dev/stage"]
-
-
-def run_hash(spec):
-    return digest(spec.get("lora", {}).get("rank", 16))[:8]
-
-
-class Simulation:
-    """Only as much of Kubernetes as the reconcile function can see."""
-
-    def __init__(self):
-        self.resource = manifest(maxRetries=1000)
-        self.resource["metadata"] |= {"uid": "u", "generation": 1}
-        self.jobs, self.pods, self.uids, self.step = [], [], itertools.count(), 0
-        self.now = datetime(2030, 1, 1, tzinfo=UTC)
-
-    def reconcile(self, survives=3):
-        self.now += timedelta(seconds=100)
-        decision = reconcile(Observed(*copy.deepcopy((self.resource, self.jobs, self.pods)), self.now), SETTINGS)
-        for job in self.jobs:
-            if job in decision.delete:
-                job["metadata"]["deletionTimestamp"] = "now"
-        for job in decision.create if survives > 1 else ():
-            if all(other["metadata"]["name"] != job["metadata"]["name"] for other in self.jobs):
-                job["metadata"]["uid"] = str(next(self.uids))
-                self.jobs.append(job)
-        if survives > 2:
-            self.resource["status"] = decision.status.dump()
-        return decision
-
-    def edit(self, **spec):
-        self.resource = merged(
-            self.resource, {"spec": spec, "metadata": {"generation": self.resource["metadata"]["generation"] + 1}}
-        )
-
-    def rerun(self):
-        self.resource["metadata"]["annotations"] = {"lorakeet.dev/requestedAt": str(next(self.uids))}
-
-    def job_controller(self):
-        for job in list(self.jobs):
-            pods = [pod for pod in self.pods if job_uid_of(pod) == job["metadata"]["uid"]]
-            if "deletionTimestamp" in job["metadata"]:
-                if all(map(has_ended, pods)):
-                    self.jobs.remove(job)
-                    self.pods = [pod for pod in self.pods if pod not in pods]
-            elif not pods and "status" not in job:
-                owner = {"kind": "Job", "uid": job["metadata"]["uid"]}
-                metadata = {
-                    "uid": str(next(self.uids)),
-                    "labels": job["metadata"]["labels"],
-                    "ownerReferences": [owner],
-                }
-                state = {"name": "trainer", "state": {"running": {"startedAt": self.now.isoformat()}}}
-                task = json.loads(job["spec"]["template"]["spec"]["containers"][0]["env"][-1]["value"])
-                self.pods.append(
-                    {"metadata": metadata, "task": task, "status": {"phase": "Running", "containerStatuses": [state]}}
-                )
-            elif pods and has_ended(pods[0]):
-                kind = "Complete" if pods[0]["status"]["phase"] == "Succeeded" else "Failed"
-                job["status"] = {"conditions": [{"type": kind, "status": "True", "message": ""}]}
-
-    def end(self, stage, code):
-        for pod in self.pods:
-            if stage_of(pod) == stage and not has_ended(pod):
-                self.step += 1
-                good = reports.checked(run_hash(pod["task"]["job"]["spec"])) if stage == "check" else reports.TRAINED
-                report = {0: good, 1: {}, 2: {"failure": "Diverged", "message": "m"}, 75: reports.saved(self.step)}[
-                    code
-                ]
-                state = {"terminated": {"exitCode": code, "message": json.dumps(report)}}
-                pod["status"] = {
-                    "phase": "Failed" if code else "Succeeded",
-                    "containerStatuses": [{"name": "trainer", "state": state}],
-                }
-
-    def someone_deletes(self, kind):
-        """Jobs go without waiting for their pods; only pods that have ended are collected."""
-        if kind == "jobs":
-            self.jobs = []
-        else:
-            self.pods = [pod for pod in self.pods if not has_ended(pod)]
+from lorakeet_operator.attempt import has_ended
+from tests.support.simulation import Simulation, run_hash, stage_of
 
 
 def action(name, *arguments, **options):

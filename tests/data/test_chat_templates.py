@@ -87,7 +87,7 @@ class Family:
 
     def encode(self, messages, tools=None):
         """The text, and its runs of targets, both decoded from the tokens."""
-        example = RowReader(self._dataset).read({"messages": messages, "tools": tools})
+        example = RowReader(self._dataset, None).read({"messages": messages, "tools": tools})
         (tokens,) = self._encoder.encode([self._encoder.draft(example)])
         runs = [tokens.ids[slice(*run.span())] for run in re.finditer(b"\1+", tokens.mask)]
         return self.tokenizer.decode(tokens.ids), [self.tokenizer.decode(run) for run in runs]
@@ -177,6 +177,21 @@ def test_reasoning_that_a_template_drops_is_reported():
     assert family.notices == ["ReasoningDropped"]
 
 
+def test_parts_of_a_tool_call_turn_that_a_template_drops():
+    messages = tool_talk({"city": "Paris"})
+    messages[1]["content"] = "Let me look."
+    (family := Family("llama3_1")).encode(messages, [TOOL])
+    assert family.notices == ["TextDropped"]
+    messages[1]["tool_calls"] *= 2
+    with pytest.raises(BadRow, match="does not print every tool call"):
+        Family("gptoss").encode(messages, [TOOL])
+
+
+def test_a_template_whose_answers_end_with_the_next_turns_token():
+    _, spans = Family("glm4moe", ["<|endoftext|>", "<|user|>", "<|observation|>"]).encode(talk("a", "One", "b", "Two"))
+    assert [span.rpartition("\n")[2] for span in spans] == ["One<|user|>", "Two<|user|>"]
+
+
 def test_no_stock_template_trains_a_prompt_or_misses_an_answer():
     names = [path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training")]
     assert len(names) > 50
@@ -211,6 +226,7 @@ def test_a_template_with_no_special_tokens(project):
     project.write("rows.jsonl", jsonl([{"messages": talk("red", "blue", "seed", "tree")}]))
     (text,) = project.texts(tokenizer={"chatTemplate": template})
     assert text == "User: red\n\nAssistant:⟦ blue\n\n⟧User: seed\n\nAssistant:⟦ tree\n\n⟧"
+    assert "will not learn to stop" in project.check(tokenizer={"chatTemplate": template}).log
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,8 @@ REFUSED = {
         "line 4: unrecognised row with the columns 'question', 'answer'",
     ),
     "text-title.csv": ("Text,\nquestion,answer\na,b\n", "columns 'question', 'answer'"),
+    "text-cell.csv": ("question,answer\nWhich type?,TEXT\nWhere?,Paris\n", "columns 'question', 'answer'"),
+    "kto.csv": ("prompt,completion,label\nq,bad,False\n", "marks this answer as bad"),
     "header-only.csv": ("prompt,completion\n", "has no rows"),
     "empty.jsonl": ("", "has no rows"),
     "array.jsonl": (json.dumps(ROWS, indent=1), "set `format: json`"),

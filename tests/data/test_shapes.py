@@ -37,6 +37,7 @@ ONE_TURN = chat(("user", "red"), ("assistant", "blue"))
         ({"messages": '[{"role": "user", "content": "red"}, {"role": "assistant", "content": "blue"}]'}, {}),
         ({"prompt": messages(("user", "red")), "completion": messages(("assistant", "blue"))}, {}),
         ({"instruction": "red", "input": "", "output": "blue", "text": "other"}, {}),
+        ({"instruction": "red", "context": "", "response": "blue<|im_end|>"}, {}),
         ({"prompt": "<s>red", "completion": "<s>blue</s>"}, {}),
         ({"q": "red", "a": "blue", "messages": []}, {"columns": {"prompt": "Q", "completion": "a"}}),
         ({"prompt": "red", "chosen": "blue", "rejected": "no"}, {"columns": {"completion": "chosen"}}),
@@ -235,6 +236,43 @@ def test_a_bad_row_is_named_or_skipped(project, row, cause):
 )
 def test_settings_that_do_not_fit_the_rows(project, data, reason, cause):
     assert cause in project.refusal(reason, data=data)
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"question": "q", "answer": "a", "text": "passage"}, "only 'text' is trained on, and not 'answer'"),
+        ({"text": "about", "data": [GOOD]}, "and not 'data'"),
+        (
+            {"messages": messages(("user", "a"), ("assistant", "b"), ("user", "c")), "completion": "d"},
+            "and not 'completion'",
+        ),
+        ({"prompt": "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n", "completion": "a"}, "set `chat: never`"),
+        ({"prompt": "", "completion": "a"}, "empty prompt"),
+        (GOOD, None),
+    ],
+)
+def test_rows_that_are_usable_but_probably_not_as_meant(project, row, warning):
+    project.write("rows.jsonl", jsonl([row]))
+    log = project.check().log
+    assert warning in log if warning else "warning" not in log
+
+
+def test_an_empty_last_answer_is_not_replaced_by_an_earlier_one(project):
+    project.write(
+        "rows.jsonl",
+        jsonl([GOOD, {"messages": messages(("user", "a"), ("assistant", "b"), ("user", "c"), ("assistant", ""))}]),
+    )
+    assert project.check(data={"trainOn": "lastResponse"}).status["data"]["skipped"] == 1
+
+
+def test_a_null_never_becomes_the_word_none(project):
+    row = {"a": "red", "b": None, "c": {"d": None}}
+    assert (
+        shown(project, row, template={"text": "{{ a }}{{ b or '' }}{{ b if b is not none else '' }}"}) == "<s>⟦red</s>⟧"
+    )
+    for text in ("{{ b }}", "{{ b | trim }}", "{{ a ~ b }}", "{{ c.d }}"):
+        assert "prints a null" in project.refusal("InvalidDataset", data={"template": {"text": text}})
 
 
 def test_limit_counts_rows_before_validation(project):

@@ -34,7 +34,10 @@ def folder(request, project):
 
 
 def test_files_folders_and_globs(project, folder):
-    uri = folder(named("a.jsonl", "b [1] 5%.jsonl", "sub/c.jsonl", ".hidden.jsonl") | {"README.md": b"# Notes"})
+    uri = folder(
+        named("a.jsonl", "b [1] 5%.jsonl", "sub/c.jsonl", ".hidden.jsonl")
+        | {"README.md": b"---\nconfigs: 3\n---\ncaf\xe9"}
+    )
     assert read(project, uri=f"{uri}/b [1] 5%.jsonl") == ["b [1] 5%.jsonl"]
     assert read(project, uri=uri) == read(project, uri=f"{uri}/") == ["a.jsonl", "b [1] 5%.jsonl", "sub/c.jsonl"]
     assert read(project, uri=f"{uri}/*.jsonl") == ["a.jsonl", "b [1] 5%.jsonl"]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from functools import cache
 
 import lorakeet_trainer.model  # noqa: F401  (first, to keep bitsandbytes off the network)
@@ -132,6 +133,15 @@ def load_plain(folder, **options):
     """As anyone would load it, with none of Lorakeet's code."""
     options = {"dtype": torch.float32, "attn_implementation": "eager"} | options
     return auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
+
+
+def with_own_code(model, folder, code):
+    """A copy of the model whose classes are the OwnConfig and OwnModel of that code."""
+    shutil.copytree(model, folder)
+    (folder / "own.py").write_text(code)
+    classes = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | classes))
+    return folder
 
 
 class Models:

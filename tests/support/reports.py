@@ -5,6 +5,7 @@ FOOTPRINT = {
     "blockWeights": 14_000_000_000,
     "largestBlock": 437_500_000,
     "otherWeights": 2_100_000_000,
+    "download": 16_100_000_000,
     "largestMatrix": 117_000_000,
     "trainableParameters": 42_000_000,
     "blockActivations": 190_000,

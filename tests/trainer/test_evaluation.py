@@ -30,6 +30,7 @@ def test_ten_evaluations_by_default_which_leave_training_as_it_was(project):
     spec = {"training": {"maxSteps": 25}, "lora": {"dropout": 0.2}}
     ran = project.run(evaluation={"datasets": [{"uri": "rows.jsonl", "limit": 2}]}, **spec)
     assert list(evaluations(ran)) == [0, 3, 5, 8, 10, 13, 15, 18, 20, 23, 25]
+    assert "is trained and evaluated on" in ran.log
     assert ran.series("loss") == project.run(**spec).series("loss")
 
 

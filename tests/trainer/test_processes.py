@@ -13,7 +13,7 @@ from hack.control_plane import eventually, free_port
 from lorakeet import load_manifest
 from lorakeet.reports import Report, Task
 from lorakeet_trainer import pod
-from tests.support.models import rows
+from tests.support.models import rows, with_own_code
 from tests.support.project import jsonl
 
 # 13 rows in steps of 6: each epoch ends with a step in which one rank has nothing to do.
@@ -97,9 +97,38 @@ def test_sigterm_to_one_rank_stops_all_at_the_same_step(project, monkeypatch, ca
 def test_a_crashed_rank_ends_the_others_and_is_the_one_reported(project, monkeypatch):
     ended = Pod(project, monkeypatch, signal.SIGKILL)
     assert ended.code == 137 and ended.outcome.message.startswith("the trainer was killed by SIGKILL")
-    assert "trainable parameters" in ended.outcome.message  # the log's last lines
+    assert "lost the connection" in ended.outcome.message  # the log's last lines
+    assert ended.outcome.checkpoint.step == ended.outcome.progress.step > 2
 
 
 def test_a_hung_rank_is_noticed(project, monkeypatch):
     ended = Pod(project, monkeypatch, signal.SIGSTOP, runtime={"stallSeconds": 10})
     assert ended.code == 1 and "did nothing for 10 seconds" in ended.outcome.message
+
+
+TOO_SMALL = """
+import torch, transformers
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+class OwnModel(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+    def forward(self, input_ids, **rest):
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1 and len(input_ids) > 1:
+            raise torch.OutOfMemoryError
+        return super().forward(input_ids, **rest)
+"""
+
+
+def test_sharded_ranks_that_run_out_of_memory_start_again_with_a_smaller_cut(project, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(project.folder / "modules"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(project.folder / "modules"))
+    project.write("rows.jsonl", jsonl({"input_ids": [n, *range(5, 24)]} for n in range(8)))
+    spec = {"training": {"batchSize": 4}, "runtime": {"strategy": "shard"}}
+    own = spec | {
+        "base": with_own_code(project.models(), project.folder / "own", TOO_SMALL),
+        "model": {"trustRemoteCode": True},
+    }
+    assert "the GPU ran out of memory" in project.run("--processes", 2, code=75, **own).log
+    again = project.run("--processes", 2, **own)
+    assert "micro-batches of up to 20 tokens" in again.log
+    assert again.series("loss") == pytest.approx(project.run(**spec).series("loss"), abs=1e-4)

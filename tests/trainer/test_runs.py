@@ -18,7 +18,7 @@ from lorakeet_trainer.check import run_hash
 from lorakeet_trainer.storage import Store
 from tests.support.hub import commit_of, files_of, hub
 from tests.support.manifests import manifest
-from tests.support.models import load_plain, rows
+from tests.support.models import load_plain, rows, with_own_code
 from tests.support.project import jsonl, mean_loss
 from tests.support.servers import web_server
 
@@ -195,10 +195,8 @@ class OwnModel(transformers.LlamaForCausalLM):
 
 def test_remote_code_runs_only_when_allowed(project, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(project.folder / "modules"))
-    base, marker = shutil.copytree(project.models(), project.folder / "own"), project.folder / "ran"
-    (base / "own.py").write_text(REMOTE_CODE.format(marker=str(marker)))
-    classes = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
-    (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | classes))
+    marker = project.folder / "ran"
+    base = with_own_code(project.models(), project.folder / "own", REMOTE_CODE.format(marker=str(marker)))
     assert "model.trustRemoteCode" in project.refusal("InvalidSpec", base=base) and not marker.exists()
     ran = project.run(base=base, model={"trustRemoteCode": True, "quantization": "int8"})
     assert marker.exists()

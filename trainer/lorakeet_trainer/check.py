@@ -98,17 +98,22 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
 def _tokenize(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Path) -> tuple[DataCounts, list[TokenWriter]]:
     pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify)
     train, held_out = writers = [TokenWriter(scratch, "train"), TokenWriter(scratch, "eval")]
-    eos, eos_trained = inputs.vocabulary.eos_id, not spec.tokenizer.eos_token
+    last_targets = set()
     for held, tokens in pipeline.examples():
         writers[held].add(tokens)
-        eos_trained = eos_trained or (eos, 1) in zip(tokens.ids, tokens.mask, strict=True)
+        last_targets.add(tokens.ids[tokens.mask.rfind(1)])
     for writer in writers:
         writer.flush()
     if not train.examples:
         raise Failure(Reason.INVALID_DATASET, "evaluation.fraction leaves no row to train on; lower it, or add rows")
-    if not eos_trained:
+    if spec.tokenizer.eos_token and inputs.vocabulary.eos_id not in last_targets:
         fix = "a chat template decides what ends an answer, so set tokenizer.chatTemplate, or `chat: never`"
         reporter.notify("EosNotTrained", f"no answer ends with tokenizer.eosToken; {fix}")
+    elif last_targets.isdisjoint(inputs.vocabulary.stop_ids()):
+        fix = "end each answer with one, in the chat template or the token ids"
+        reporter.notify(
+            "EosNotTrained", f"no example ends with a stop token, so the model will not learn to stop; {fix}"
+        )
     data = DataCounts(
         examples=train.examples,
         tokens=train.tokens,

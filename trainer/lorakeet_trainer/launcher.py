@@ -21,7 +21,7 @@ from lorakeet_trainer.reporter import safe
 from lorakeet_trainer.signals import on_stop
 
 _TAIL_LINES = 12
-_SIBLING_SECONDS = 5  # for the others to notice a crash and say their piece
+_SIBLING_SECONDS = 20  # for the others to notice that one has gone, and for the first to save
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Launcher:
         crashed_at, active_at, stalled = None, time.time(), False
         with on_stop(self._stop):
             while None in (codes := [worker.poll() for worker in self._workers]):
-                if any(code not in (None, 0, EXIT_INTERRUPTED) for code in codes):
+                if any(codes):
                     crashed_at = crashed_at or time.monotonic()
                     if time.monotonic() - crashed_at > _SIBLING_SECONDS:
                         self._kill()

@@ -2,7 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from lorakeet.errors import Failure
 from lorakeet.reports import MAX_NOTICES, Notice, Report
@@ -36,6 +38,24 @@ class Reporter:
         log.info("%s", text)
         self.report.activity = safe(text, 200)
         self.beat()
+
+    @contextmanager
+    def waiting(self, text: str) -> Iterator[None]:
+        """For a wait on another pod, which is watched by its own launcher and is no hang of this one."""
+        self.activity(text)
+        done = threading.Event()
+
+        def keep_beating() -> None:
+            while not done.wait(2):
+                self.beat()
+
+        thread = threading.Thread(target=keep_beating, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     def notify(self, reason: str, message: str) -> None:
         """Warns once for each reason."""

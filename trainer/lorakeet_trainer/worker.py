@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 from lorakeet.errors import Failure
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, Report, Task
 from lorakeet_trainer.reporter import Reporter, log_to_stderr, safe
-from lorakeet_trainer.signals import exit_now, on_stop
+from lorakeet_trainer.signals import exit_now
 from lorakeet_trainer.storage import StoreUnavailable
 
 log = logging.getLogger("lorakeet_trainer.worker")
@@ -32,7 +33,7 @@ class ReportFile:
 
 
 def _run(stage: str, task: Task, place: list[int], reporter: Reporter, scratch: Path) -> int:
-    # Imported here, where a stop is already handled: torch takes seconds.
+    # Imported here, so that a broken image is reported like any other crash.
     import lorakeet_trainer.model  # noqa: F401
 
     if stage == "check":
@@ -67,18 +68,24 @@ def main() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     file = ReportFile(scratch / f"report-{local_rank}.json")
     reporter = Reporter(file.publish)
-    with on_stop(lambda: exit_now(EXIT_INTERRUPTED)):
-        try:
-            code = _run(stage, Task.model_validate_json((scratch / "task.json").read_bytes()), place, reporter, scratch)
-        except Failure as failure:
-            reporter.fail(failure)
-            code = failure.exit_code
-        except Exception as error:
-            log.error("%s", error, exc_info=not isinstance(error, StoreUnavailable))
-            reporter.report.message = safe(f"{type(error).__name__}: {error}", 1000)
-            code = 1
-        file.write(reporter.report)
-        exit_now(code)
+    # Until the loop takes over, a stop simply kills: there is nothing to save, and Python's handlers would not run
+    # while torch waits for another rank.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        code = _run(stage, Task.model_validate_json((scratch / "task.json").read_bytes()), place, reporter, scratch)
+    except Failure as failure:
+        reporter.fail(failure)
+        code = failure.exit_code
+    except StoreUnavailable as error:
+        log.error("%s", error)
+        reporter.report.message = safe(str(error), 1000)
+        # The check has shown that the address is right, so this is an outage, which costs no retry.
+        code = EXIT_INTERRUPTED if stage == "train" else 1
+    except Exception as error:
+        log.exception("unexpected error")
+        reporter.report.message, code = safe(f"{type(error).__name__}: {error}", 1000), 1
+    file.write(reporter.report)
+    exit_now(code)
 
 
 if __name__ == "__main__":

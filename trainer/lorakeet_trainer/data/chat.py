@@ -8,8 +8,9 @@ turns need not render the same once later ones follow.
 
 import json
 import re
+from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -113,7 +114,11 @@ class ChatFormat:
         first = self._special.match(after)
         return first[0] if first else shared
 
-    @property
+    def opens_answer(self, text: str) -> bool:
+        """Whether the text already holds this template's own opening of an answer."""
+        return bool(self._special.search(self._header)) and self._header.strip() in text
+
+    @cached_property
     def end_tokens(self) -> list[str]:
         """The tokens that end an answer."""
         closings = [self._special.findall(closing) for closing in self._closings.values()]
@@ -172,6 +177,11 @@ class ChatFormat:
             if message["role"] == "assistant" and ((index, "b") in marks or "tool_calls" in message):
                 start = self._start(text, marks, marked[:index], tools, turns[-1].end if turns else 0)
                 turns.append(self._turn(text, marks, marked, tools, index, start))
+        if turns and turns[-1].end == len(text) and not self._closings[True] and self._closings[False] in self._stops:
+            # GLM ends an answer with the next turn's first token, which a last answer must learn too.
+            text += self._closings[False]
+            if not text.endswith(tuple(self._stops), 0, turns[-1].end):
+                turns[-1] = replace(turns[-1], end=len(text))
         return text, turns
 
     def _start(self, text: str, marks: Marks, before: list[Json], tools: list[Json] | None, done: int) -> int:
@@ -191,7 +201,8 @@ class ChatFormat:
         message, last = marked[index], index == len(marked) - 1
         if "tool_calls" in message:
             end = self._end_of_calls(text, marks, marked, tools, index, start)
-            if not all(call["function"]["name"] in text[start:end] for call in message["tool_calls"]):
+            names = Counter(call["function"]["name"] for call in message["tool_calls"])
+            if any(text.count(name, start, end) < count for name, count in names.items()):
                 raise BadRow(f"the chat template does not print every tool call of turn {index + 1}; {_FIX}")
             return Turn(index, start, end, end)
         content_end = marks[index, "b"]

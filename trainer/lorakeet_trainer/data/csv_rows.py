@@ -71,14 +71,18 @@ def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> _Hea
     def width(candidate: _Header) -> int:
         return sum(map(bool, candidate[2]))
 
-    if usable:
-        best = max(usable, key=width)
-        # A title such as "Text" is a usable header on its own. The real one is the wider line of short names below.
-        below = [c for c in others if c[0] > best[0] and _short_names(c[2])]
-        hidden = [c for c in below if c[0] == below[0][0] and 1 == width(best) < width(c) == len(best[2])]
-        return hidden[0] if hidden else best
     plausible = [c for c in others if width(c) > 1 and _short_names(c[2])]
-    return next(iter(plausible or others), None)
+    if not usable:
+        return next(iter(plausible or others), None)
+    best = max(usable, key=width)
+    if any(is_header([name]) for name in best[2] if name):
+        # One word such as "Text" is a usable header, but it may be a cell below the real one, or a title above it.
+        for rival in plausible:
+            above = rival[0] < best[0] and width(rival) >= width(best) > 1
+            below = rival[0] > best[0] and width(best) == 1 and width(rival) == len(best[2])
+            if rival[1] == best[1] and (above or below):
+                return rival
+    return best
 
 
 def _short_names(names: list[str]) -> bool:

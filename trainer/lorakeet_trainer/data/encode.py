@@ -7,6 +7,7 @@ from typing import Any
 
 from lorakeet.base import Json
 from lorakeet.data import Dataset
+from lorakeet_trainer.data.chat import Turn
 from lorakeet_trainer.data.example import BadRow, Example
 from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE
 from lorakeet_trainer.data.vocabulary import Vocabulary
@@ -52,8 +53,6 @@ class Encoder:
         _check_characters(draft.text)
         if self._dataset.train_on == "all" and draft.spans:
             draft.spans = [(0, len(draft.text))]
-        elif self._dataset.train_on == "lastResponse":
-            draft.spans = draft.spans[-1:]
         return draft
 
     def encode(self, drafts: list[Draft]) -> list[Tokens]:
@@ -135,10 +134,17 @@ class Encoder:
         return Draft(example, lead + kept, spans, self._vocabulary.adds_bos, eos=kept == answer, shortened=shortened)
 
     def _messages(self, example: Example) -> Draft:
+        if example.kind != "conversation" and not example.messages[-2]["content"].strip():
+            self._notify("EmptyPrompts", "some rows have an empty prompt; check that `columns` names the right one")
         mode, has_template = self._dataset.chat, bool(self._vocabulary.tokenizer.chat_template)
         if example.kind == "conversation" or example.tools or mode == "always" or (mode == "auto" and has_template):
             if not has_template:
                 raise BadRow("the model has no chat template; use its instruct version, or set tokenizer.chatTemplate")
+            if example.kind == "pair" and self._vocabulary.chat.opens_answer(example.messages[-2]["content"]):
+                self._notify(
+                    "AlreadyFormatted",
+                    "prompts are in the chat format already and get wrapped again; set `chat: never`",
+                )
             return self._chat(example)
         *system, prompt, answer = (message["content"] for message in example.messages)
         before = f"{system[0]}\n\n" if system else ""
@@ -152,7 +158,7 @@ class Encoder:
         for index, message in enumerate(example.messages):
             content = self._vocabulary.without_bos(message["content"])
             if message["role"] == "assistant":
-                content = self._vocabulary.without_eos(content)
+                content = self._vocabulary.without_eos(content, *self._vocabulary.chat.end_tokens)
             kept = content if "tool_calls" in message else self._head(content, message["role"])
             if kept != content:
                 cut.add(index)
@@ -160,15 +166,23 @@ class Encoder:
         if not any(message["role"] == "assistant" for message in messages):
             raise BadRow("the conversation has no assistant turn, so there is nothing to learn")
         text, turns = self._vocabulary.chat.render(messages, example.tools)
-        self._notice_losses(messages[-1], example.tools, text)
+        self._notice_losses(messages, example.tools, text, turns)
         turns = [turn for turn in turns if messages[turn.index].get("weight") != 0]
+        if self._dataset.train_on == "lastResponse":
+            last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+            turns = [turn for turn in turns if turn.index == last]
         # An answer that was cut has not ended, so its end token is not a target.
         spans = [(turn.start, turn.content_end if turn.index in cut else turn.end) for turn in turns]
         if turns and turns[-1].index in cut:
             text = text[: turns[-1].content_end]
         return Draft(example, text, spans, shortened=bool(cut))
 
-    def _notice_losses(self, last: Json, tools: list[Json] | None, text: str) -> None:
+    def _notice_losses(self, messages: list[Json], tools: list[Json] | None, text: str, turns: list[Turn]) -> None:
+        for turn in turns:
+            said = messages[turn.index]["content"].rpartition("</think>")[2].strip()
+            if "tool_calls" in messages[turn.index] and said not in text[turn.start : turn.end]:
+                self._notify("TextDropped", "under this chat template, the text beside a tool call is not trained")
+        last = messages[-1]
         inline, closed, _ = last["content"].partition("</think>")
         reasoning = last.get("reasoning") or (inline.rpartition("<think>")[2] if closed else "")
         if reasoning.strip() not in text:

@@ -111,7 +111,7 @@ def _card_configs(card: str) -> list[dict[str, Any]]:
     except yaml.YAMLError:
         raise LookupError("the metadata at the top of its README.md is not valid YAML; use a glob instead") from None
     configs = metadata.get("configs") if isinstance(metadata, dict) else None
-    return [config for config in configs or [] if isinstance(config, dict)]
+    return [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []
 
 
 def _from_card(dataset: Dataset, configs: list[dict[str, Any]], paths: list[str]) -> list[str]:

@@ -33,6 +33,7 @@ class Pipeline:
         self._notify, self._batch = notify, batch
         self.skipped: Counter[str] = Counter()  # by cause
         self.truncated = 0
+        self._files: set[str] = set()  # those read so far
         self._first: dict[str, str] = {}  # where each cause was first met
 
     def examples(self) -> Iterator[tuple[bool, Tokens]]:
@@ -41,8 +42,13 @@ class Pipeline:
         rows = itertools.chain.from_iterable(map(self._rows, self._spec.datasets))
         for held, pieces in hold_out(rows, evaluation.fraction, self._spec.training.seed):
             yield from ((held, tokens) for tokens in pieces)
+        trained_on, self._files = self._files, set()
         for dataset in evaluation.datasets:
             yield from ((True, tokens) for pieces in self._rows(dataset) for tokens in pieces)
+        if both := trained_on & self._files:
+            self._notify(
+                "EvaluatedOnTrainingData", f"{min(both)} is trained and evaluated on; in a folder, set `split`"
+            )
         if self.skipped:
             self._notify("RowsSkipped", f"rows skipped: {self._skips(self.skipped)}")
         if self.truncated:
@@ -58,7 +64,7 @@ class Pipeline:
 
     def _rows(self, dataset: Dataset) -> Iterator[list[Tokens]]:
         """The examples of each usable row: several where it is split."""
-        reader, encoder = RowReader(dataset), Encoder(self._vocabulary, dataset, self._notify)
+        reader, encoder = RowReader(dataset, self._notify), Encoder(self._vocabulary, dataset, self._notify)
         before, usable = self.skipped.copy(), False
         for batch in self._batches(self._drafts(dataset, reader, encoder)):
             for (where, draft), tokens in zip(batch, encoder.encode([draft for _, draft in batch]), strict=True):
@@ -87,7 +93,7 @@ class Pipeline:
 
     def _drafts(self, dataset: Dataset, reader: RowReader, encoder: Encoder) -> Iterator[tuple[str, Draft]]:
         structured = False
-        with closing(_raw_rows(dataset, reader)) as rows:
+        with closing(_raw_rows(dataset, reader, self._files)) as rows:
             for where, row in itertools.islice(rows, dataset.limit):
                 try:
                     if isinstance(row, BadRow):
@@ -142,10 +148,11 @@ class Pipeline:
         return pieces
 
 
-def _raw_rows(dataset: Dataset, reader: RowReader) -> Generator[tuple[str, Any]]:
+def _raw_rows(dataset: Dataset, reader: RowReader, opened: set[str]) -> Generator[tuple[str, Any]]:
     with tempfile.TemporaryDirectory() as listing:
         files = data_files(dataset, Path(listing))
     for file in files:
+        opened.add(f"{file.name} ({dataset.json_key})" if dataset.json_key else file.name)
         unit = "row" if file.format in ("parquet", "arrow") else "line"
         with tempfile.TemporaryDirectory() as scratch:
             try:

@@ -21,10 +21,17 @@ def _to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
 
 
+class _Null(jinja2.Undefined):
+    """False in a test, like None, but never text: `{{ name | trim }}` would make None the word "None"."""
+
+    def __str__(self) -> str:
+        raise BadRow("it prints a null; write `{{ name or '' }}` where a value may be missing")
+
+
 def _printed(value: Any) -> Any:
     """Left alone, Jinja would train the model on Python's `None`, `True` and `{'a': 1}`."""
     if value is None:
-        raise BadRow("it prints a null; write `{{ name or '' }}` where a value may be missing")
+        return _Null()
     if callable(value) and not isinstance(value, jinja2.Undefined):
         raise BadRow("it prints a method; write `name['items']` for a key that is named like one")
     return _to_json(value) if isinstance(value, bool | dict | list) else value
@@ -36,6 +43,7 @@ class RowTemplate:
             undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
         )
         environment.filters["tojson"] = _to_json
+        environment.tests["none"] = lambda value: value is None or isinstance(value, _Null)
         self._parts, self.names = {}, set()
         for part, source in template.dump().items():
             try:
@@ -53,7 +61,7 @@ class RowTemplate:
     def render(self, row: Json) -> dict[str, str]:
         by_folded = {folded(column): value for column, value in row.items()}
         variables = {name: by_folded[folded(name)] for name in self.names if folded(name) in by_folded}
-        variables = {WHOLE_ROW: row} | variables | row
+        variables = {WHOLE_ROW: row} | {name: _Null() if v is None else v for name, v in (variables | row).items()}
         rendered = {}
         for part, template in self._parts.items():
             try:

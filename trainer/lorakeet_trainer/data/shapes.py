@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -25,6 +26,9 @@ _OTHER_NAMES = {
     "messages": ("conversations", "conversation"),
     "system": ("system_prompt",),
     "tools": ("functions",),
+    "output": ("response",),
+    "input": ("context",),
+    "completion_mask": ("assistant_masks",),
     "input_ids": ("inputids",),
 }
 _FIELDS = (
@@ -39,7 +43,8 @@ _LIKELY_COMPLETIONS = ("completion", "answer", "response", "output", "solution",
 class RowReader:
     """For one data set."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, notify: Callable[[str, str], None]) -> None:
+        self._notify = notify
         self._template = RowTemplate(dataset.template) if dataset.template else None
         self._named: dict[str, str] = dataset.columns.model_dump(exclude_none=True)
         self._named_shape = next((shape for shape, fields in _SHAPES.items() if self._named.keys() & fields), None)
@@ -87,7 +92,18 @@ class RowReader:
                 empty = next(declared[field] for field in _SHAPES[declared_shape] if field not in columns)
                 raise BadRow(f"{empty!r} has no value")
             raise BadRow(_unrecognised(row))
-        return _example(shape, {field: row[column] for field, column in columns.items()}, columns)
+        example = _example(shape, {field: row[column] for field, column in columns.items()}, columns)
+        unanswered = shape == "conversation" and example.messages and example.messages[-1]["role"] == "user"
+        if not self._named_shape and (shape == "text" or unanswered):
+            self._notice_unused(row, columns[_SHAPES[shape][0]])
+        return example
+
+    def _notice_unused(self, row: Json, used: str) -> None:
+        for name, value in row.items():
+            rows = isinstance(value, list) and value and isinstance(value[0], dict)
+            if name != used and value and (rows or folded(name) in _LIKELY_COMPLETIONS):
+                fix = "set `columns`, `template` or `jsonKey` to say what to train on"
+                self._notify("ColumnIgnored", f"only {used!r} is trained on, and not {name[:60]!r}; {fix}")
 
 
 def _example(shape: str, values: Json, columns: dict[str, str]) -> Example:
@@ -169,7 +185,7 @@ def _refuse_preferences(row: Json) -> None:
             "the row has 'chosen' and 'rejected', which is preference data, and Lorakeet does supervised training; to "
             "train on the chosen answers, set `columns: {prompt: prompt, completion: chosen}` or `{messages: chosen}`"
         )
-    if row.get("label") is False and "completion" in names:
+    if str(row.get("label")).lower() == "false" and "completion" in names:
         raise BadRow("`label: false` marks this answer as bad; remove such rows, or set `onInvalid: skip`")
 
 

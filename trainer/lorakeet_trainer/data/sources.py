@@ -53,7 +53,9 @@ def data_files(dataset: Dataset, scratch: Path) -> list[DataFile]:
         raise _invalid(f"there is no file or folder at {shown}; check the path and its letter case")
     else:
         try:
-            paths = choose_files(dataset, found, lambda path: place.fetch(path, scratch).read_text("utf-8-sig"))
+            paths = choose_files(
+                dataset, found, lambda path: place.fetch(path, scratch).read_text("utf-8-sig", "replace")
+            )
         except (LookupError, json.JSONDecodeError) as error:
             raise _invalid(f"{shown}: {error}") from None
     return [_data_file(dataset, place, path) for path in paths]

@@ -86,9 +86,9 @@ class Vocabulary:
             text = text.lstrip().removeprefix(self._bos)
         return text
 
-    def without_eos(self, text: str) -> str:
-        while text.rstrip().endswith(self._eos):
-            text = text.rstrip().removesuffix(self._eos)
+    def without_eos(self, text: str, *others: str) -> str:
+        while ending := next((token for token in (self._eos, *others) if text.rstrip().endswith(token)), None):
+            text = text.rstrip().removesuffix(ending)
         return text
 
 

@@ -60,6 +60,7 @@ def measure(
         block_weights=sum(sizes),
         largest_block=max(sizes),
         other_weights=(text - in_blocks) * item_size,
+        download=2 * sum(parameter.numel() for parameter in skeleton.parameters()),
         largest_matrix=item_size * max((a * b for m in modules.values() for _, a, b in _matrices(m)), default=0),
         trainable_parameters=trainable,
         block_activations=int(kept / len(blocks)) + 2 * hidden * (4 + item_size),

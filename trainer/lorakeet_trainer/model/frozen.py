@@ -51,7 +51,14 @@ class Disk:
 class StoredMatrix(nn.Module):
     """An (outputs, inputs) matrix. `home` is where its bytes wait, and `device` is where it is used."""
 
-    def __init__(self, weight: Tensor, spec: BaseModelSpec, device: torch.device, home: torch.device | Disk) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        spec: BaseModelSpec,
+        device: torch.device,
+        home: torch.device | Disk,
+        offloaded: bool = False,
+    ) -> None:
         super().__init__()
         self.shape, self.dtype, self.device, self.format = weight.shape, weight.dtype, device, spec.quantization
         if self.format == "nf4":
@@ -65,15 +72,20 @@ class StoredMatrix(nn.Module):
         data = data.flatten().view(torch.uint8)
         self._on_disk = (home, home.put(data)) if isinstance(home, Disk) else None
         if not isinstance(home, Disk):
-            # A parameter of the model's own type, which is what FSDP shards.
-            packed = data.view(self.dtype) if len(data) % weight.element_size() == 0 else data
-            self.packed = nn.Parameter(packed.to(home), requires_grad=False)
+            # A parameter, which is what FSDP shards. Bytes, as a GPU's copy of floats rewrites NaN patterns.
+            self.packed = nn.Parameter(data.to(home), requires_grad=False)
+        if self.format == "nf4" and offloaded:
+            self._state.absmax = self._state.absmax.cpu()  # up to an eighth of the size
 
     def expand(self) -> Tensor:
         stored = self._on_disk[0].get(*self._on_disk[1]) if self._on_disk else self.packed.data
-        data = stored.to(self.device, non_blocking=True).view(torch.uint8)
+        data = stored.to(self.device, non_blocking=True)
         if self.format == "nf4":
-            return bnb.dequantize_4bit(data.view(-1, 1), self._state).view(self.shape)
+            kept, self._state.absmax = self._state.absmax, self._state.absmax.to(self.device)
+            try:
+                return bnb.dequantize_4bit(data.view(-1, 1), self._state).view(self.shape)
+            finally:
+                self._state.absmax = kept
         if self.format == "int8":
             dense = torch.empty(self.shape, dtype=self.dtype, device=self.device)
             return torch.mul(data.view(torch.int8).view(self.shape), self._state, out=dense)

@@ -135,7 +135,7 @@ class Loader:
         home = self._disk if place == "disk" else CPU if place == "cpu" or self._sharded else device
 
         def stored(matrix: Tensor, transposed: bool) -> StoredMatrix:
-            result = StoredMatrix(matrix.T if transposed else matrix, self._spec, device, home)
+            result = StoredMatrix(matrix.T if transposed else matrix, self._spec, device, home, place != "device")
             self._release_files()
             return result
 

@@ -2,11 +2,13 @@
 
 import json
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
+from lorakeet.base import digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.memory import Cut
@@ -24,7 +26,7 @@ from lorakeet_trainer.train.assemble import Blueprint, assemble, choose_placemen
 from lorakeet_trainer.train.engine import CutTooLarge, Engine
 from lorakeet_trainer.train.loop import FIRST_LOSS_SCALE, Loop, State
 from lorakeet_trainer.train.results import write_results
-from lorakeet_trainer.train.world import World
+from lorakeet_trainer.train.world import PeerLost, World
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,8 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
     run = RunFolder(spec.output.uri, run_id, LONG_PATIENCE)
     own = scratch / f"rank-{world.local_rank}"
     own.mkdir()
-    world.connect()
+    with reporter.waiting("waiting for the other pods") if world.nodes > 1 else nullcontext():
+        world.connect()
     with world.watching_peers():
         if world.share(b"finished" if world.rank == 0 and _already_finished(run, reporter, own) else b""):
             return True
@@ -53,7 +56,7 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
         forward = assemble(blueprint, placement, world, own, reporter)
 
         sharded = placement.strategy == "shard"
-        learnt = f"attempts/cut-{world.size}.json"
+        learnt = f"attempts/cut-{digest([spec.runtime.dump(exclude_defaults=True), _describe(world)])[:8]}.json"
         stored_cut = world.share((run.store.read(learnt) or b"") if sharded and world.rank == 0 else b"")
         cut = Cut(**json.loads(stored_cut)) if stored_cut else placement.cut
         log.info("micro-batches of up to %d tokens, %d layers recomputed", cut.tokens, cut.recomputed)
@@ -68,7 +71,11 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
 
         with on_stop(world.request_stop):
             try:
-                complete = loop.run()
+                with world.watching_peers():
+                    complete = loop.run()
+            except PeerLost:
+                loop.save_now()  # the first rank has all of the last finished step
+                raise
             except CutTooLarge as error:
                 run.store.write(learnt, json.dumps(asdict(error.cut)).encode())
                 loop.save_now()
@@ -95,10 +102,10 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
 def require_devices(gpus: int, reporter: Reporter) -> None:
     if gpus and not (torch.version.cuda or torch.version.hip):
         reporter.notify("TrainingOnCpu", "this image has the CPU build of torch, so the job's GPUs are not used")
-    elif torch.cuda.device_count() < gpus:
-        # A crash, not a failure of the job: another node may be healthy.
-        found = torch.cuda.device_count()
-        raise RuntimeError(f"found {found} of {gpus} GPUs; check the node's driver, and pod.runtimeClassName")
+    # The count alone also includes GPUs whose driver is too old to use.
+    elif gpus and (found := torch.cuda.device_count() * torch.cuda.is_available()) < gpus:
+        fix = f"the node's driver must support CUDA {torch.version.cuda}, and some clusters need pod.runtimeClassName"
+        raise RuntimeError(f"can use {found} of {gpus} GPUs; {fix}")  # a crash: another node may be healthy
 
 
 def _describe(world: World) -> str:
@@ -152,7 +159,8 @@ def _open(
         reporter.activity(f"fetching {spec.model.uri}")
         inputs.source.fetch(inputs.source.weight_files())
         run.fetch_tokens(plan, scratch)
-    world.barrier()
+    with reporter.waiting("waiting for the other pods' downloads") if inputs and world.nodes > 1 else nullcontext():
+        world.barrier()
     earlier = EarlierAdapter(spec.lora, own / "earlier", plan.init_from_commit) if spec.lora.init_from else None
     if earlier:
         _require_unchanged(plan, "initFrom", earlier.fingerprint, "lora.initFrom")

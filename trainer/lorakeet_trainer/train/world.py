@@ -53,6 +53,8 @@ class World:
                 dist.init_process_group(
                     backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
                 )
+                # NCCL takes its buffers at the first call. Later, torch's cache may have filled the GPU.
+                self.reduce(torch.zeros(1, device=self.device))
 
     def keep_one_for_each_node(self) -> bool:
         """For `split`, where one process drives all of a node's GPUs. Returns whether this is that process."""
