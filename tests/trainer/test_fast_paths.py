@@ -35,7 +35,7 @@ def test_dropout_applies_in_training_only(project):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_sliced_loss_equals_cross_entropy(monkeypatch, dtype):
-    monkeypatch.setattr(forward, "_LOSS_CHUNK", 150)
+    monkeypatch.setitem(forward._LOSS_CHUNK, "cpu", 150)
     torch.manual_seed(0)
     logits, labels = (10 * torch.randn(7, 50)).to(dtype).requires_grad_(), torch.randint(50, (7,))
     losses = (

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from lorakeet_trainer.data.token_files import unpack
 from lorakeet_trainer.model.attention import Attention, Packing
 
-_LOSS_CHUNK = 1 << 24  # logits that are in float32 at a time
+# Logits that are in float32 at a time: few enough for a CPU's cache, and many enough to spare a GPU launches.
+_LOSS_CHUNK = {"cpu": 1 << 19, "cuda": 1 << 25}
 
 
 class Forward:
@@ -73,7 +74,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        rows = max(_LOSS_CHUNK // logits.shape[1], 1)
+        rows = max(_LOSS_CHUNK[logits.device.type] // logits.shape[1], 1)
         normalizers = torch.cat([part.float().logsumexp(1) for part in logits.split(rows)])
         context.save_for_backward(logits, labels, normalizers)
         context.rows = rows
