@@ -36,16 +36,14 @@ def lorakeet_work(manifest: Path) -> Callable[[], object]:
     return lambda: check(load_manifest(manifest), Reporter(), manifest.parent)
 
 
-def trl_work(manifest: Path) -> Callable[[], object]:
+def trl_work(manifest: Path, processes: int | None = None) -> Callable[[], object]:
     import datasets
     import transformers
     import trl
 
     spec = load_manifest(manifest).spec
     model = transformers.AutoModelForCausalLM.from_pretrained(spec.model.uri)
-    settings = trl.SFTConfig(
-        str(manifest.parent), use_cpu=True, bf16=False, report_to=[], dataset_num_proc=psutil.cpu_count()
-    )
+    settings = trl.SFTConfig(str(manifest.parent), use_cpu=True, bf16=False, report_to=[], dataset_num_proc=processes)
     trainer = trl.SFTTrainer
     return lambda: trainer(
         model, settings, train_dataset=datasets.Dataset.from_json(spec.datasets[0].uri, cache_dir=manifest.parent)
@@ -75,19 +73,25 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         model = common.write_model(scratch / "model", shapes.SMOLLM2_135M | {"num_hidden_layers": 1})
-        for who, count in (("Lorakeet", SMALL), ("Lorakeet", LARGE), ("TRL", SMALL)):
+        for who, count in (("Lorakeet", SMALL), ("Lorakeet", LARGE), ("TRL", SMALL), ("TRL on all cores", SMALL)):
             rows = common.write_rows(scratch / "rows.jsonl", conversations(count))
             manifest = common.write_manifest(scratch, {"uri": str(model)}, {"uri": str(rows)})
             results.append(result := common.in_new_process("benchmarks.data", who, manifest))
             common.print_row(who, f"{count:,}", f"{result['seconds']:.1f}", f"{result['heap'] / 2**20:.0f} MiB")
-    small, large, trl = results
+    small, large, *peers = results
     growth = {key: large[key] / small[key] for key in small}
     print(f"\nTen times the rows: {growth['seconds']:.1f}x the time, {growth['heap']:.2f}x the heap.")
-    print(f"TRL takes {trl['seconds'] / small['seconds']:.1f}x as long.")
+    print(
+        "TRL takes {:.1f}x as long, and {:.1f}x on all cores.".format(*(p["seconds"] / small["seconds"] for p in peers))
+    )
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        print("\n" + json.dumps(measure((trl_work if sys.argv[1] == "TRL" else lorakeet_work)(Path(sys.argv[2])))))
+        who, path = sys.argv[1], Path(sys.argv[2])
+        work = (
+            lorakeet_work(path) if who == "Lorakeet" else trl_work(path, None if who == "TRL" else psutil.cpu_count())
+        )
+        print("\n" + json.dumps(measure(work)))
     else:
         main()

@@ -1,6 +1,5 @@
 """The reconcile function under random orders of events, with passes that die half-way."""
 
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -88,7 +88,8 @@ class Family:
     def encode(self, messages, tools=None):
         """The text, and its runs of targets, both decoded from the tokens."""
         example = RowReader(self._dataset, None).read({"messages": messages, "tools": tools})
-        (tokens,) = self._encoder.encode([self._encoder.draft(example)])
+        draft = self._encoder.draft(example)
+        tokens = self._encoder.tokens(draft, *self._encoder.tokenize([draft]))
         runs = [tokens.ids[slice(*run.span())] for run in re.finditer(b"\1+", tokens.mask)]
         return self.tokenizer.decode(tokens.ids), [self.tokenizer.decode(run) for run in runs]
 

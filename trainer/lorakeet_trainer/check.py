@@ -1,6 +1,7 @@
 """The check stage: finds every error that can be found without a GPU, and stores the tokens that training reads."""
 
 import copy
+import gc
 import logging
 from pathlib import Path
 from typing import Any
@@ -99,9 +100,13 @@ def _tokenize(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Path) -> 
     pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify)
     train, held_out = writers = [TokenWriter(scratch, "train"), TokenWriter(scratch, "eval")]
     last_targets = set()
-    for held, tokens in pipeline.examples():
-        writers[held].add(tokens)
-        last_targets.add(tokens.ids[tokens.mask.rfind(1)])
+    gc.freeze()  # or each full collection would walk all of torch's and transformers' objects
+    try:
+        for held, tokens in pipeline.examples():
+            writers[held].add(tokens)
+            last_targets.add(tokens.ids[tokens.mask.rfind(1)])
+    finally:
+        gc.unfreeze()
     for writer in writers:
         writer.flush()
     if not train.examples:

@@ -12,7 +12,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -69,6 +69,14 @@ def _agreement(expected: str, text: str, at: int) -> int:
     return next(
         piece.start() for piece in _PIECE.finditer(expected) if not text.startswith(piece[0], at + piece.start())
     )
+
+
+@cache
+def _compiled(source: str) -> Any:
+    """As `apply_chat_template` compiles it. That function itself cannot be given another clock."""
+    template = _compile_jinja_template(source)
+    template.globals = dict(template.globals)  # a ChainMap, which takes longer to copy than a short row to render
+    return template
 
 
 class ChatFormat:
@@ -129,8 +137,7 @@ class ChatFormat:
         if self._typed_content:
             messages = [m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]
         try:
-            # The template as `apply_chat_template` compiles it. That function cannot be given another clock.
-            template = _compile_jinja_template(self._tokenizer.get_chat_template(tools=tools))
+            template = _compiled(self._tokenizer.get_chat_template(tools=tools))
             text: str = template.render(
                 self._variables, messages=messages, tools=tools, add_generation_prompt=generation
             )

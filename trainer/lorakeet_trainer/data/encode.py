@@ -55,16 +55,15 @@ class Encoder:
             draft.spans = [(0, len(draft.text))]
         return draft
 
-    def encode(self, drafts: list[Draft]) -> list[Tokens]:
+    def tokenize(self, drafts: list[Draft]) -> list[Any]:
+        return self._vocabulary.backend.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
+
+    def tokens(self, draft: Draft, encoding: Any) -> Tokens:
         """The one place where ids and masks are made."""
-        encodings = self._vocabulary.backend.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
-        results = []
-        for draft, encoding in zip(drafts, encodings, strict=True):
-            tokens = self._given(draft.example) if draft.example.kind == "tokens" else self._found(draft, encoding)
-            if tokens.mask:
-                tokens.mask[0] = 0
-            results.append(tokens)
-        return results
+        tokens = self._given(draft.example) if draft.example.kind == "tokens" else self._found(draft, encoding)
+        if tokens.mask:
+            tokens.mask[0] = 0
+        return tokens
 
     def _found(self, draft: Draft, encoding: Any) -> Tokens:
         ids, vocabulary = encoding.ids, self._vocabulary

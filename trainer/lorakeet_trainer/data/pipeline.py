@@ -4,8 +4,9 @@ import itertools
 import math
 import random
 import tempfile
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,11 +67,10 @@ class Pipeline:
         """The examples of each usable row: several where it is split."""
         reader, encoder = RowReader(dataset, self._notify), Encoder(self._vocabulary, dataset, self._notify)
         before, usable = self.skipped.copy(), False
-        for batch in self._batches(self._drafts(dataset, reader, encoder)):
-            for (where, draft), tokens in zip(batch, encoder.encode([draft for _, draft in batch]), strict=True):
-                if pieces := self._fit(dataset, where, draft, tokens):
-                    usable = True
-                    yield pieces
+        for where, draft, tokens in self._encoded(encoder, self._batches(self._drafts(dataset, reader, encoder))):
+            if pieces := self._fit(dataset, where, draft, tokens):
+                usable = True
+                yield pieces
         uri = without_query(dataset.uri)
         if not usable:
             causes = self._skips(self.skipped - before)
@@ -80,6 +80,20 @@ class Pipeline:
         for field in reader.unseen:
             message = f"{uri}: no row has the column {getattr(dataset.columns, field)!r} that `columns` names"
             raise Failure(Reason.INVALID_DATASET, message)
+
+    def _encoded(
+        self, encoder: Encoder, batches: Iterator[list[tuple[str, Draft]]]
+    ) -> Iterator[tuple[str, Draft, Tokens]]:
+        """The tokenizer works without Python's lock, so it takes each batch while the next is being read."""
+        waiting: deque[tuple[list[tuple[str, Draft]], Future[list[Any]]]] = deque()
+        ahead = 1 if self._batch > 1 else 0
+        with ThreadPoolExecutor(1) as pool:
+            for batch in itertools.chain(batches, [[]] * ahead):
+                waiting.append((batch, pool.submit(encoder.tokenize, [draft for _, draft in batch])))
+                if len(waiting) > ahead:
+                    ready, encodings = waiting.popleft()
+                    for (where, draft), encoding in zip(ready, encodings.result(), strict=True):
+                        yield where, draft, encoder.tokens(draft, encoding)
 
     def _batches(self, drafts: Iterator[tuple[str, Draft]]) -> Iterator[list[tuple[str, Draft]]]:
         batch, size = [], 0
