@@ -34,7 +34,7 @@ def write_model(folder: Path, shape: Json) -> Path:
     transformers.logging.disable_progress_bar()
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "show_progress": False}
+    options: Json = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "show_progress": False}
     trainer = trainers.BpeTrainer(special_tokens=["<|im_start|>", "<|im_end|>"], **options)
     backend.train_from_iterator([" ".join(words())], trainer)
     special = {"eos_token": "<|im_end|>", "pad_token": "<|im_end|>", "chat_template": _CHATML}

@@ -12,6 +12,14 @@ SMOLLM2_135M = _LLAMA | {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
+TINYLLAMA_1B = _LLAMA | {
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+}
 LLAMA3_8B = _LLAMA | {
     "vocab_size": 128256,
     "hidden_size": 4096,

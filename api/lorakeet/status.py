@@ -157,6 +157,8 @@ class Status(Model):
         }
         since = {(c.type, c.status == "True"): c.last_transition_time for c in self.conditions}
         self.phase = phase
+        if self.progress and not truths["Reconciling"]:
+            self.progress = self.progress.model_copy(update={"seconds_remaining": None, "time_left": None})
         self.start_time = self.start_time or now
         self.completion_time = (self.completion_time or now) if finished else None
         self.conditions = [

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../crds/finetunejob.schema.json
-# Llama 4 Maverick (400B parameters) on one GPU. In 8 bits its layers take 372 GiB: what the GPU cannot hold waits in
+# Llama 4 Maverick (400B parameters) on one GPU. In 8 bits its layers take about 372 GiB: what the GPU cannot hold waits in
 # host memory, and the rest on disk. The vision tower is not used or trained.
 apiVersion: lorakeet.dev/v1alpha1
 kind: FineTuneJob

@@ -1,8 +1,4 @@
-"""The operator's one decision: from what is in the cluster now, what to do and what the status should say. Pure.
-
-Each stage's Jobs are numbered. `ledger.settled` counts those whose ending is in the status, and the next number is the
-stage's one open Job. Its name follows from the number, so creating it twice is harmless, and a pass may die anywhere.
-"""
+"""The operator's one decision: from what is in the cluster now, what to do and what the status should say. Pure."""
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -15,13 +11,13 @@ from lorakeet.job import REQUESTED_AT
 from lorakeet.manifest import parse_job
 from lorakeet.reports import Report, Stage, estimate_for
 from lorakeet.status import Ledger, Phase, Status
-from lorakeet_operator import attempt, manifests
-from lorakeet_operator.manifests import KEY_ANNOTATION, RUN_ANNOTATION, STAGE_LABEL, STEP_ANNOTATION, Owner
+from lorakeet_operator import allowances, attempt, manifests
+from lorakeet_operator.children import Children
+from lorakeet_operator.manifests import KEY_ANNOTATION, RUN_ANNOTATION, STEP_ANNOTATION, Owner
 from lorakeet_operator.settings import Settings
 
 STAGES: tuple[Stage, ...] = ("check", "train")
 _JOBS_KEPT = 3  # of each stage, for their logs
-_LONGEST_BACKOFF = 300
 _USUAL_REASONS = {"Checking", "Starting", "Training", "Stopping", "Queued", "Suspended", "Paused", "Trained", "Reused"}
 
 
@@ -74,6 +70,7 @@ class _Pass:
         self.metadata = observed.resource["metadata"]
         self.status = stored_status(observed.resource)
         self.ledger = self.status.ledger = self.status.ledger or Ledger()
+        self.children = Children(self.metadata, observed.jobs, observed.pods, self.ledger)
         self.decision = Decision(self.status)
         self.before = (self.status.phase, self.status.ready and self.status.ready.reason)
 
@@ -102,17 +99,13 @@ class _Pass:
         ledger, status = self.ledger, self.status
         request = digest([self.spec.recipe(), self.spec.output.uri, status.last_handled_requested_at])[:16]
         if (edited and status.phase == "Failed") or request != ledger.request:
-            ledger.request, ledger.crashes, ledger.notices, ledger.running_seconds = request, {}, [], 0
-            ledger.running_since = ledger.running_since and self.now
-            self._clear_setbacks()
+            ledger.request, ledger.notices = request, []
+            allowances.renew(ledger, self.now)
             status.phase = status.start_time = status.completion_time = None
-
-    def _clear_setbacks(self) -> None:
-        self.ledger.setbacks, self.ledger.not_before, self.ledger.last_setback = 0, None, None
 
     def _advance(self) -> None:
         ledger, status = self.ledger, self.status
-        self._count_running_time()
+        allowances.count_running_time(ledger, self.observed.pods, self.now)
         try:
             # Training first: an ending belongs to the run that the last check named.
             for stage in reversed(STAGES):
@@ -139,7 +132,9 @@ class _Pass:
         self._stop(("check",) if spared else STAGES)
         note = f"\nThe earlier run {self.status.run_id} goes on."
         self._enter(
-            "Failed", ready.reason, ready.message.removesuffix(note) + (note if spared and self._live("train") else "")
+            "Failed",
+            ready.reason,
+            ready.message.removesuffix(note) + (note if spared and self.children.live("train") else ""),
         )
 
     def _explain_lost_pods(self) -> None:
@@ -158,9 +153,8 @@ class _Pass:
         self._enter("Succeeded", kept.reason if kept else "Trained", f"The adapter is at {self.status.adapter.uri}")
 
     def _work(self) -> None:
-        ledger, spec, status = self.ledger, self.spec, self.status
+        ledger, spec = self.ledger, self.spec
         manifests.check_paths(spec)
-        saved = status.checkpoint.step if status.checkpoint else 0
         if spec.suspend:
             if self._stop(STAGES):
                 self._enter("Running", "Stopping", "Saving a checkpoint before the job is suspended")
@@ -176,36 +170,21 @@ class _Pass:
             self._drive("check", "Checking", ledger.request or "")
             return
         self._stop(("check",))
-        if spec.pause_at_step and saved >= spec.pause_at_step and not self._open_job("train"):
-            self._enter("Suspended", "Paused", f"Saved at step {saved}; raise or remove spec.pauseAtStep to go on")
+        if self._at_pause and not self.children.open_job("train"):
+            self._enter(
+                "Suspended", "Paused", f"Saved at step {self._saved_step}; raise or remove spec.pauseAtStep to go on"
+            )
         else:
             self._drive("train", "Pending", self._run_key())
 
     def _run_key(self) -> str:
         return digest([self.status.run_id, self.ledger.output_uri])[:16]
 
-    def _name(self, stage: Stage, offset: int = 1) -> str:
-        number = self.ledger.settled.get(stage, 0) + offset
-        return manifests.job_name(self.metadata["name"], self.metadata["uid"], stage, number)
-
-    def _open_job(self, stage: Stage) -> Json | None:
-        name = self._name(stage)
-        return next((job for job in self.observed.jobs if job["metadata"]["name"] == name), None)
-
-    def _pods(self, job: Json) -> list[Json]:
-        return [pod for pod in self.observed.pods if attempt.job_uid_of(pod) == job["metadata"]["uid"]]
-
-    def _live(self, stage: Stage) -> list[Json]:
-        """The stage's Jobs and pods that have not ended, whether or not they are the open one's."""
-        jobs = [job for job in self.observed.jobs if not any(attempt.condition(job, c) for c in ("Complete", "Failed"))]
-        pods = [pod for pod in self.observed.pods if not attempt.has_ended(pod)]
-        return [item for item in jobs + pods if item["metadata"]["labels"].get(STAGE_LABEL) == stage]
-
     def _account(self, stage: Stage) -> None:
         """Brings the open Job's reports, and its ending if it has ended, into the status."""
-        if not (job := self._open_job(stage)):
+        if not (job := self.children.open_job(stage)):
             return
-        notes, pods = job["metadata"].get("annotations", {}), self._pods(job)
+        notes, pods = job["metadata"].get("annotations", {}), self.children.pods_of(job)
         report = self.observed.reports.get(job["metadata"]["uid"])
         ending = attempt.ending(job, pods, report)
         ours = notes.get(RUN_ANNOTATION) == (self.ledger.request if stage == "check" else self._run_key())
@@ -217,7 +196,7 @@ class _Pass:
         self.ledger.settled = self.ledger.settled | {stage: self.ledger.settled.get(stage, 0) + 1}
         if ours and ending.kind == "success":
             assert ending.report
-            self._clear_setbacks()
+            allowances.clear_setbacks(self.ledger)
             if stage == "check":
                 self._checked(ending.report)
             else:
@@ -261,28 +240,25 @@ class _Pass:
             status.progress, status.checkpoint = kept
 
     def _set_back(self, stage: Stage, ending: attempt.Ending, from_step: int) -> None:
-        ledger, saved = self.ledger, self.status.checkpoint.step if self.status.checkpoint else 0
         if ending.reason:
             raise Failure(ending.reason, ending.message)
-        crashed = ending.kind == "crash" or (ending.kind == "mishap" and ledger.setbacks >= 2 and saved <= from_step)
-        if crashed:
-            ledger.crashes = ledger.crashes | {stage: (count := ledger.crashes.get(stage, 0) + 1)}
-            if count > self.spec.max_retries:
-                summary = f"the {stage} stage crashed, and maxRetries ({self.spec.max_retries}) is used up"
-                raise Failure(Reason.RETRIES_EXHAUSTED, f"{summary}: {ending.message}")
-        elif self.spec.suspend or (stage == "train" and saved >= (self.spec.pause_at_step or float("inf"))):
-            return
-        ledger.setbacks = 0 if stage == "train" and saved > from_step else ledger.setbacks + 1
-        # A check that crashes has usually met a store that is down, so its retries are spread over a few minutes.
-        doublings = min(ledger.setbacks, 10)
-        delay = 15 * 2**doublings if (stage, ending.kind) == ("check", "crash") else 5 * (2**doublings // 2 - 1)
-        ledger.not_before = self.now + timedelta(seconds=min(max(delay, 0), _LONGEST_BACKOFF))
-        ledger.last_setback = ending.message
-        self.status.restarts += 1
-        self.decision.events.append(Event("Warning", "Crashed" if crashed else "Interrupted", ending.message))
+        progressed = stage == "train" and self._saved_step > from_step
+        crashed = allowances.charge_retry(self.ledger, stage, ending, progressed, self.spec.max_retries)
+        if crashed or not (self.spec.suspend or (stage == "train" and self._at_pause)):
+            allowances.back_off(self.ledger, stage, ending, progressed, self.now)
+            self.status.restarts += 1
+            self.decision.events.append(Event("Warning", "Crashed" if crashed else "Interrupted", ending.message))
+
+    @property
+    def _saved_step(self) -> int:
+        return self.status.checkpoint.step if self.status.checkpoint else 0
+
+    @property
+    def _at_pause(self) -> bool:
+        return self.spec.pause_at_step is not None and self._saved_step >= self.spec.pause_at_step
 
     def _drive(self, stage: Stage, phase: Phase, subject: str) -> None:
-        job = self._open_job(stage)
+        job = self.children.open_job(stage)
         if job and self._is_wanted(stage, job) and "deletionTimestamp" not in job["metadata"]:
             self._describe(stage, phase, job)
         elif self._stop((stage,)):
@@ -305,20 +281,22 @@ class _Pass:
         notes = {
             KEY_ANNOTATION: manifests.job_key(self.owner, stage, subject),
             RUN_ANNOTATION: subject,
-            STEP_ANNOTATION: str(self.status.checkpoint.step if self.status.checkpoint else 0),
+            STEP_ANNOTATION: str(self._saved_step),
         }
-        job = manifests.build_job(self.owner, stage, self._name(stage), notes, self.status, self.settings)
+        job = manifests.build_job(self.owner, stage, self.children.name(stage), notes, self.status, self.settings)
         self.decision.create += [manifests.build_service(self.owner), job] if "completions" in job["spec"] else [job]
         self._enter_starting(stage, phase)
 
     def _enter_starting(self, stage: Stage, phase: Phase) -> None:
         if stage == "check":
-            self._enter(phase, "Checking", f"Job {self._name(stage)} is checking the model, the data and the output")
+            self._enter(
+                phase, "Checking", f"Job {self.children.name(stage)} is checking the model, the data and the output"
+            )
         else:
-            self._enter(phase, "Starting", f"Waiting for the pods of Job {self._name(stage)}")
+            self._enter(phase, "Starting", f"Waiting for the pods of Job {self.children.name(stage)}")
 
     def _describe(self, stage: Stage, phase: Phase, job: Json) -> None:
-        pods = self._pods(job)
+        pods = self.children.pods_of(job)
         waiting = [pod for pod in pods if not attempt.has_ended(pod) and not attempt.running_since(pod)]
         ending = any(attempt.condition(job, c) for c in ("FailureTarget", "SuccessCriteriaMet", "Failed", "Complete"))
         lacking = len(pods) < job["spec"].get("parallelism", 1) and not ending
@@ -331,11 +309,13 @@ class _Pass:
         else:
             report = self.observed.reports.get(job["metadata"]["uid"])
             doing = f": {report.activity}" if report and report.activity else ""
-            self._enter("Running", "Training", f"Job {self._name(stage)} is running{doing}")
+            self._enter("Running", "Training", f"Job {self.children.name(stage)} is running{doing}")
 
     def _stop(self, stages: tuple[Stage, ...]) -> bool:
         """Deleting a Job sends its pods SIGTERM, on which they save. True while anything is left to wait for."""
-        left = [item for stage in stages for item in [self._open_job(stage), *self._live(stage)] if item]
+        left = [
+            item for stage in stages for item in [self.children.open_job(stage), *self.children.live(stage)] if item
+        ]
         for job in self.observed.jobs:
             if job in left:
                 self._delete(job)
@@ -345,32 +325,20 @@ class _Pass:
         if "deletionTimestamp" not in job["metadata"] and job not in self.decision.delete:
             self.decision.delete.append(job)
 
-    def _count_running_time(self) -> None:
-        ledger = self.ledger
-        if starts := [since for pod in self.observed.pods if (since := attempt.running_since(pod))]:
-            ledger.running_since = ledger.running_since or min(starts)
-        elif ledger.running_since:
-            # The operator may have been away since they ended.
-            ends = [attempt.container_state(pod, "terminated").get("finishedAt") for pod in self.observed.pods]
-            since = ledger.running_since
-            end = max((at for text in ends if text and (at := datetime.fromisoformat(text)) >= since), default=self.now)
-            ledger.running_seconds += max(int((end - since).total_seconds()), 0)
-            ledger.running_since = None
-
     def _past_deadline(self) -> bool:
         if not (deadline := self.spec.active_deadline_seconds):
             return False
-        end = (self.ledger.running_since or self.now) + timedelta(seconds=deadline - self.ledger.running_seconds)
+        end = allowances.deadline_at(self.ledger, deadline, self.now)
         if self.ledger.running_since and self.now < end:
             self._wake(end)
         return self.now >= end
 
     def _tidy(self) -> None:
-        kept = {self._name(stage, 1 - back) for stage in STAGES for back in range(_JOBS_KEPT + 1)}
+        kept = {self.children.name(stage, back) for stage in STAGES for back in range(_JOBS_KEPT + 1)}
         ttl, done = self.spec.ttl_seconds_after_finished, self.status.completion_time
         if ttl is not None and done:
             if self.now >= (expiry := done + timedelta(seconds=ttl)):
-                kept = {self._name(stage) for stage in STAGES}
+                kept = {self.children.name(stage) for stage in STAGES}
             else:
                 self._wake(expiry)
         # Never on the strength of this pass's own count: if its status write failed, the ending would be lost.

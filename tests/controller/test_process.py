@@ -8,7 +8,7 @@ import pytest
 
 from hack.control_plane import eventually
 from tests.support import reports
-from tests.support.kube import ROOT, Kube, Operator, Refused
+from tests.support.kube import Kube, Operator, Refused
 from tests.support.manifests import manifest
 
 
@@ -65,8 +65,3 @@ def test_the_probe_notices_a_watch_that_delivers_nothing(kube, confined):
         eventually(lambda: health(confined) or process.poll())
         kube.apply(manifest("unseen", suspend=True))
         eventually(lambda: health(confined) == 500, what=confined.log.read_text)
-
-
-def test_uninstalling_keeps_the_crd_and_so_the_jobs():
-    crd = Kube("unused").tool("helm", "template", ROOT / "charts/lorakeet", "--show-only", "templates/crd.yaml")
-    assert "helm.sh/resource-policy: keep" in crd

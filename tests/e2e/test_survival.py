@@ -112,3 +112,15 @@ def test_a_job_on_two_nodes_survives_losing_a_pod(cluster, project, how):
     assert cluster.losses(status, project.folder / "run") == pytest.approx(
         project.run(training=training).series("loss"), abs=1e-4
     )
+
+
+def test_uninstalling_deletes_no_job(cluster):
+    system = Kube(cluster.kubeconfig, "lorakeet")
+    cluster.submit("kept", suspend=True)
+    cluster.until("kept", phase="Suspended")
+    values = system.tool("helm", "get", "values", "lorakeet", "--output", "json")
+    system.tool("helm", "uninstall", "lorakeet", "--wait")
+    assert cluster.status("kept")["phase"] == "Suspended"
+    cluster.edit("kept", maxRetries=1)
+    system.tool("helm", "install", "lorakeet", ROOT / "charts/lorakeet", "--values", "-", stdin=values)
+    cluster.until("kept", seconds=90, phase="Suspended")

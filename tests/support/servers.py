@@ -86,7 +86,7 @@ class Relay:
 
     def __init__(self, target_port):
         self._target, self._listener = target_port, socket.create_server(("127.0.0.1", 0))
-        self.port, self.down = self._listener.getsockname()[1], False
+        self.port, self.down, self.downloaded = self._listener.getsockname()[1], False, 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -94,12 +94,13 @@ class Relay:
             while True:
                 near, _ = self._listener.accept()
                 far = socket.create_connection(("127.0.0.1", self._target))
-                for pair in ((near, far), (far, near)):
+                for pair in ((near, far, False), (far, near, True)):
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
 
-    def _pump(self, source, sink):
+    def _pump(self, source, sink, counted):
         with suppress(OSError):
             while (data := source.recv(1 << 16)) and not self.down:
+                self.downloaded += counted * len(data)
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
@@ -107,6 +108,14 @@ class Relay:
 
     def close(self):
         self._listener.close()
+
+
+@pytest.fixture
+def relay(s3, s3_server, monkeypatch):
+    relay = Relay(int(s3_server.rpartition(":")[2]))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
+    yield relay
+    relay.close()
 
 
 @pytest.fixture(scope="session")

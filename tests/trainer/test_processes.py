@@ -10,9 +10,10 @@ import psutil
 import pytest
 
 from hack.control_plane import eventually, free_port
-from lorakeet import load_manifest
+from lorakeet import Reason, load_manifest
 from lorakeet.reports import Report, Task
 from lorakeet_trainer import pod
+from lorakeet_trainer.storage import Store
 from tests.support.models import rows, with_own_code
 from tests.support.project import jsonl
 
@@ -47,6 +48,7 @@ def test_two_processes_give_the_losses_of_one(project, strategy, kind, quantizat
     one, two = project.run_afresh(**spec), project.run_afresh("--processes", 2, runtime=runtime, **spec)
     for key in ("loss", "gradNorm", "evalLoss", "tokens"):
         assert two.series(key) == pytest.approx(one.series(key), abs=1e-4)
+    assert ("this rank holds 50% of" in two.log) == (strategy == "shard")
     how = json.loads((two.adapter.parent / "run.json").read_text())["training"]
     assert (how["strategy"], how["ranks"]) == (strategy, 1 if strategy == "split" else 2)
 
@@ -56,6 +58,14 @@ def test_a_run_resumes_on_another_number_of_processes(project):
     two = project.run("--processes", 2, code=75, pauseAtStep=7, **SPEC)
     assert "strategy replicate: the model fits on each device" in two.log
     assert project.run(**SPEC).series("loss") == pytest.approx(project.run_afresh(**SPEC).series("loss"), abs=1e-4)
+
+
+def test_a_node_downloads_the_model_once(project, s3, relay):
+    base, store = project.models(vocab_size=20_000), Store(s3, Reason.INVALID_SPEC)
+    for path in base.iterdir():
+        store.write(path.name, path)
+    project.run("--processes", 2, base=s3)
+    assert 1 < relay.downloaded / (base / "model.safetensors").stat().st_size < 1.1
 
 
 class Pod:

@@ -17,7 +17,6 @@ from lorakeet_trainer.model.forward import Forward
 from lorakeet_trainer.runs.checkpoints import Checkpoints
 from lorakeet_trainer.runs.folder import RunFolder
 from tests.support import killing
-from tests.support.servers import Relay
 
 RECIPE = {
     "lora": {"dropout": 0.2},
@@ -154,14 +153,6 @@ def test_a_writer_that_wakes_after_another_has_finished_changes_nothing(project,
     late, alone = project.run(**spec), project.run_afresh(**spec)
     assert outcome(late) == outcome(rivals[0]) != outcome(alone)
     assert not all(torch.equal(late.weights[name], tensor) for name, tensor in alone.weights.items())
-
-
-@pytest.fixture
-def relay(s3, s3_server, monkeypatch):
-    relay = Relay(int(s3_server.rpartition(":")[2]))
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
-    yield relay
-    relay.close()
 
 
 def test_the_result_waits_for_a_store_that_is_down(project, s3, relay, monkeypatch):

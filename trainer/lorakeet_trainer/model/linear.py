@@ -89,7 +89,7 @@ def _plain(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
 def fuse_linears(model: nn.Module, dtype: torch.dtype) -> None:
     """Leaves DoRA to peft, and a layer with a forward of its own to itself."""
 
-    def is_plain(layer: nn.Module) -> bool:
+    def is_plain(layer: Any) -> bool:
         ordinary = type(layer) in (nn.Linear, Conv1D) or hasattr(layer, "stored")
         return ordinary and not any(parameter.requires_grad for parameter in layer.parameters())
 
@@ -97,4 +97,4 @@ def fuse_linears(model: nn.Module, dtype: torch.dtype) -> None:
         if type(module) is lora.Linear and not module.lora_variant and is_plain(module.base_layer):
             module.forward = partial(_adapted, module, dtype)
         elif type(module) in (nn.Linear, Conv1D) and is_plain(module) and module.weight.dtype == dtype:
-            module.forward = partial(_plain, module, dtype)  # type: ignore[method-assign]
+            module.forward = partial(_plain, module, dtype)

@@ -11,6 +11,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 from lorakeet.base import as_quantity, quantity_value
 from lorakeet.errors import Failure, Reason
@@ -123,3 +124,7 @@ def _shard(model: Any, blocks: list[torch.nn.Module], world: World) -> None:
     # A root that owns nothing, so that FSDP sees the order of the blocks and fetches the next one ahead.
     inside = {parameter for block in blocks for parameter in block.parameters()}
     fully_shard(model, mesh=mesh, ignored_params=(set(model.parameters()) - inside) | adapters)
+    frozen = [parameter for block in blocks for parameter in block.parameters() if not parameter.requires_grad]
+    held = sum((p.to_local() if isinstance(p, DTensor) else p).numel() * p.itemsize for p in frozen)
+    whole = sum(parameter.numel() * parameter.itemsize for parameter in frozen)
+    log.info("this rank holds %.0f%% of the blocks' frozen weights", 100 * held / whole)

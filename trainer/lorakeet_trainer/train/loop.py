@@ -11,6 +11,7 @@ from torch import Tensor
 from lorakeet.base import Json, Model
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
+from lorakeet.status import Progress
 from lorakeet_trainer.data.token_files import TokenFile
 from lorakeet_trainer.reporter import Reporter
 from lorakeet_trainer.runs.checkpoints import Checkpoints, Snapshot
@@ -99,7 +100,7 @@ class Loop:
         self.save_now()
         return False
 
-    def _report(self) -> Any:
+    def _report(self) -> Progress:
         progress = self._reporter.report.progress = progress_of(self.state.step, self.metrics, self.schedule)
         progress.eval_loss = None if self.state.eval_loss is None else round(self.state.eval_loss, 4)
         self._reporter.beat()
@@ -200,5 +201,4 @@ class Loop:
                     "no evaluation was better than the one before training, so keepBest ships an untrained adapter"
                 )
                 self._reporter.notify("NoImprovement", f"{message}; lower training.learningRate")
-        progress = self._report()
-        progress.seconds_remaining, progress.time_left = 0, None
+        self._report()
