@@ -44,6 +44,11 @@ def has_ended(pod: Json) -> bool:
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 
 
+def has_started(pod: Json) -> bool:
+    """Also in the moment between its container's end and its own."""
+    return has_ended(pod) or bool(container_state(pod, "running") or container_state(pod, "terminated"))
+
+
 def running_since(pod: Json) -> datetime | None:
     started = container_state(pod, "running").get("startedAt")
     return datetime.fromisoformat(started) if started and not has_ended(pod) else None

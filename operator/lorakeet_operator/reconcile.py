@@ -297,7 +297,7 @@ class _Pass:
 
     def _describe(self, stage: Stage, phase: Phase, job: Json) -> None:
         pods = self.children.pods_of(job)
-        waiting = [pod for pod in pods if not attempt.has_ended(pod) and not attempt.running_since(pod)]
+        waiting = [pod for pod in pods if not attempt.has_started(pod)]
         ending = any(attempt.condition(job, c) for c in ("FailureTarget", "SuccessCriteriaMet", "Failed", "Complete"))
         lacking = len(pods) < job["spec"].get("parallelism", 1) and not ending
         suspect = self.decision.suspect = job if lacking else next(iter(waiting), None)

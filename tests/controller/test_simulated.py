@@ -55,3 +55,10 @@ def test_time_in_suspension_does_not_count():
         assert world.advance().reason == "Suspended"
     world.edit(suspend=False)
     assert [world.advance().reason for _ in range(6)][::5] == ["Training", "DeadlineExceeded"]
+
+
+def test_a_pod_whose_container_has_just_ended_is_not_starting_again():
+    world = training()
+    world.end("train", 0)
+    world.pods[-1]["status"]["phase"] = "Running"
+    assert world.advance().reason == "Training"
