@@ -32,7 +32,7 @@ def test_the_quickstart_runs(venv, tmp_path, source, monkeypatch):
         call(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         url = next(tmp_path.glob("*.whl")).as_uri()
     else:
-        url = f"git+{ROOT.as_uri()}"
+        url = "git+" + ROOT.as_uri().replace("://", "://localhost")  # older pips want a host
     call(venv / "bin/pip", "uninstall", "--yes", "lorakeet")
     call(
         venv / "bin/pip",

@@ -1,7 +1,5 @@
 """Loads the weights one tensor at a time, and puts each in its place, in its stored form, as it arrives."""
 
-import ctypes
-import mmap
 import os
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -27,6 +25,7 @@ from lorakeet_trainer.model.experts import (
     use_stored_experts,
 )
 from lorakeet_trainer.model.frozen import FROZEN_CLASSES, Disk, StoredMatrix
+from lorakeet_trainer.model.host_memory import release_mapped, tensors_outside_the_heap
 from lorakeet_trainer.model.skeleton import auto_class, blocks_of, is_linear, is_text
 
 CPU = torch.device("cpu")
@@ -74,6 +73,7 @@ class Loader:
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
         self._files = {str(path.resolve()) for path in folder.glob("*.safetensors")}
         with (
+            tensors_outside_the_heap(),
             register_module_module_registration_hook(self._notice_model),
             register_module_parameter_registration_hook(self._take),  # type: ignore[arg-type]
         ):
@@ -128,7 +128,7 @@ class Loader:
         # A vision tower is never run, and FSDP takes its share later: both stay mapped from the file.
         if is_text(name) and not (self._sharded and any(name.startswith(block) for block in self._block_devices)):
             weight = _with_data(weight, weight.data.to(device, copy=True))
-            self._release_files()
+            release_mapped(self._files)
         return weight
 
     def _store(self, module: nn.Module, attribute: str, weight: Tensor, device: torch.device, place: str) -> None:
@@ -136,7 +136,7 @@ class Loader:
 
         def stored(matrix: Tensor, transposed: bool) -> StoredMatrix:
             result = StoredMatrix(matrix.T if transposed else matrix, self._spec, device, home, place != "device")
-            self._release_files()
+            release_mapped(self._files)
             return result
 
         if attribute == "weight":
@@ -144,14 +144,6 @@ class Loader:
         else:
             matrices = nn.ModuleList(stored(expert, is_transposed(module)) for expert in weight)
         self._stored.setdefault(module, {})[attribute] = matrices
-
-    def _release_files(self) -> None:
-        """The files are mapped, and what was read of them would count as this process's memory until the end."""
-        maps = Path("/proc/self/maps")
-        for line in maps.read_text().splitlines() if maps.exists() else ():
-            if line.split(maxsplit=5)[-1] in self._files:
-                start, end = (int(address, 16) for address in line.split()[0].split("-"))
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
     def install(self, model: nn.Module) -> None:
         """Switches the stand-ins for the stored weights."""
