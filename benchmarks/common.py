@@ -76,9 +76,9 @@ def in_new_process(module: str, *arguments: Any) -> Json:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def peak_host_bytes() -> int:
+def peak_host_bytes(process: int | str = "self") -> int:
     """Not `getrusage`, whose peak a process inherits from its parent."""
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])
 
 
 def peak_bytes() -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.common import peak_host_bytes
 from hack.control_plane import eventually
 from lorakeet.base import Json
 from lorakeet.job import PLURAL
@@ -69,8 +70,7 @@ def main() -> None:
                 counts.append(served(kube, PLURAL, "PUT|PATCH") + served(kube, "jobs|services", "POST|DELETE"))
                 time.sleep(pause)
             print(f"Writes in {IDLE_SECONDS} s while nothing changes: {counts[1] - counts[0]}")
-            peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{running.pid}/status").read_text())[0]
-            print(f"Peak memory: {int(peak) / 1024:.0f} MiB")
+            print(f"Peak memory: {peak_host_bytes(running.pid) / 2**20:.0f} MiB")
 
 
 if __name__ == "__main__":

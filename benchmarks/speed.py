@@ -23,13 +23,16 @@ from lorakeet_trainer.train.schedule import Schedule
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
-FULL = 4096 if GPU else 512
-# The least and most tokens of a prompt, and of an answer.
-WORKLOADS = {
-    "ragged": ((FULL // 16, FULL // 5), (FULL // 16, FULL // 3)),
-    "long-prompt": ((FULL // 2, FULL - 32), (4, 32)),
-    "full": ((1, 1), (FULL - 1, FULL - 1)),
-}
+WORKLOADS = ("ragged", "long-prompt", "full")
+
+
+def _ranges(workload: str, full: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The least and most tokens of a prompt, and of an answer."""
+    return {
+        "ragged": ((full // 16, full // 5), (full // 16, full // 3)),
+        "long-prompt": ((full // 2, full - 32), (4, 32)),
+        "full": ((1, 1), (full - 1, full - 1)),
+    }[workload]
 
 
 def _arguments() -> argparse.Namespace:
@@ -40,6 +43,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, help="a data file, instead of the generated workloads")
     parser.add_argument("--columns", type=json.loads, default={}, help='its columns, as {"prompt": "question", ...}')
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--length", type=int, default=4096 if GPU else 512, help="the tokens of a full-length row")
+    parser.add_argument("--gpu-gib", type=float, help="leave the trainers only this much of the GPU's memory")
     parser.add_argument("--quantization", nargs="+", choices=["none", "nf4"], default=["none", "nf4"])
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto")
     parser.add_argument("--steps", type=int, default=20 if GPU else 5)
@@ -81,7 +86,7 @@ def needed_operations(model: str, rows: list[Json]) -> float:
 def _rows(workload: str, model: str, arguments: argparse.Namespace, scratch: Path) -> list[Json]:
     count = arguments.steps * arguments.batch_size
     if not arguments.data:
-        draw, (prompt, answer) = random.Random(0), WORKLOADS[workload]
+        draw, (prompt, answer) = random.Random(0), _ranges(workload, arguments.length)
         return [common.token_row(draw, draw.randint(*prompt), draw.randint(*answer)) for _ in range(count)]
     dataset = {"uri": str(arguments.data.absolute()), "columns": arguments.columns}
     spec = load_manifest(common.write_manifest(scratch, {"uri": model}, dataset, training={"maxLength": 4096})).spec
@@ -105,6 +110,10 @@ def compare(model: Json, rows: list[Json], arguments: argparse.Namespace, scratc
             "trl",
             {"per_device_train_batch_size": count, "gradient_checkpointing": False},
         )
+    contenders["TRL, padding-free"] = (
+        "trl",
+        {"per_device_train_batch_size": min(size, 2), "gradient_checkpointing": False, "padding_free": True},
+    )
     if GPU:  # where the settings above may not fit
         contenders["TRL, recomputing"] = ("trl", {"per_device_train_batch_size": size, "gradient_checkpointing": True})
 
@@ -137,6 +146,7 @@ def compare(model: Json, rows: list[Json], arguments: argparse.Namespace, scratc
             sys.exit(
                 f"the final losses differ, so the runs do not compare: {name} {result['loss']}, {medians['Lorakeet']}"
             )
+    print(", ".join(f"{name}: {result['speed']:,.0f}" for name, result in medians.items()), file=sys.stderr)
     best = max(
         (name for name in medians if name.startswith("TRL")), key=lambda name: medians[name]["speed"], default=None
     )
@@ -156,6 +166,9 @@ def main() -> None:
         uri = arguments.model or str(
             common.write_model(scratch / "model", shapes.LLAMA3_8B if GPU else shapes.SMOLLM2_135M)
         )
+        if arguments.gpu_gib:
+            taken = torch.cuda.mem_get_info()[0] - int(arguments.gpu_gib * 2**30)
+            _ballast = torch.empty(taken, dtype=torch.uint8, device=DEVICE)
         for workload in [arguments.data.stem] if arguments.data else arguments.workloads:
             rows = _rows(workload, uri, arguments, scratch)
             for quantization in arguments.quantization:

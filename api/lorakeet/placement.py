@@ -17,7 +17,7 @@ GPU_OVERHEAD = 1 * GIB  # the CUDA context, library workspaces and NCCL's buffer
 GPU_USABLE = 0.92  # the rest goes to the allocator's fragmentation
 PROCESS_OVERHEAD = {"cpu": 0.7 * GIB, "gpu": 3 * GIB}  # Python with torch and transformers loaded
 # Past these, a larger micro-batch no longer makes the matrix products faster.
-FULL_SPEED_TOKENS = {"cpu": 512, "gpu": 8192}
+FULL_SPEED_TOKENS = {"cpu": 1024, "gpu": 8192}
 CPU_ACTIVATION_ROOM = 4 * GIB
 DISK_HOST_CACHE = 32 * GIB  # how much host memory `offload: disk` fills, where nothing says how much there is
 

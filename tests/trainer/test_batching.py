@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from lorakeet.recipe import Training
 from lorakeet_trainer.train.batching import packed_batches, padded_batches, share_out
+from lorakeet_trainer.train.lanes import lane_shares
 from lorakeet_trainer.train.schedule import Schedule
 
 LENGTHS = st.lists(st.integers(2, 300), max_size=40)
@@ -25,6 +26,19 @@ def test_ranks_get_equal_token_counts(lengths, ranks):
     shares = share_out(lengths, ranks)
     loads = [sum(lengths[index] for index in share) for share in shares]
     assert is_partition(shares, len(lengths)) and max(loads) - min(loads) <= max(lengths, default=0)
+
+
+@given(LENGTHS, st.integers(1, 2000), st.integers(1, 16))
+def test_lanes_hold_each_example_once_and_together_stay_within_the_budget(lengths, budget, threads):
+    shares = lane_shares(lengths, budget, threads)
+    assert is_partition(shares, len(lengths)) and len(shares) <= threads
+    assert len(shares) == 1 or (all(shares) and len(shares) * max(lengths) <= budget)
+
+
+def test_lanes_are_used_only_where_they_keep_the_cores_busy():
+    assert lane_shares([100, 60, 50], 1024, 2) == [[0], [1, 2]]
+    assert lane_shares([100, 20], 1024, 2) == [[0, 1]]
+    assert lane_shares([100, 100], 1024, 3) == [[0, 1]]
 
 
 @given(st.integers(1, 50), st.integers(1, 20))

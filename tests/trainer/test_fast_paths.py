@@ -1,12 +1,16 @@
 """Each fast path against the plain one."""
 
 import shutil
+import threading
 
 import pytest
 import torch
 
-from lorakeet_trainer.model import forward
+from lorakeet_trainer.model import loss
+from lorakeet_trainer.model.attention import PACKABLE
+from lorakeet_trainer.model.forward import Forward
 from lorakeet_trainer.model.linear import frozen_linear
+from lorakeet_trainer.model.prefetch import Prefetcher
 from tests.support.project import Ran
 
 
@@ -35,14 +39,14 @@ def test_dropout_applies_in_training_only(project):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_sliced_loss_equals_cross_entropy(monkeypatch, dtype):
-    monkeypatch.setitem(forward._LOSS_CHUNK, "cpu", 150)
+    monkeypatch.setitem(loss._SLICE, "cpu", 150)
     torch.manual_seed(0)
     logits, labels = (10 * torch.randn(7, 50)).to(dtype).requires_grad_(), torch.randint(50, (7,))
     losses = (
-        forward._CrossEntropy.apply(logits, labels),
+        loss.cross_entropy_sum(logits, labels, False),
         torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum"),
     )
-    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss / 3, logits)] for loss in losses))
+    torch.testing.assert_close(*([one, *torch.autograd.grad(one / 3, logits)] for one in losses))
 
 
 def test_native_bfloat16_products_equal_those_through_float32(project, monkeypatch):
@@ -64,3 +68,52 @@ def test_compiling_changes_only_rounding_and_may_be_impossible(project, monkeypa
     out, log = project.spawn("run", project.manifest(runtime={"compile": "always"}), "--json").communicate()
     assert ("compiled the norms" if compiler == "g++" else "cannot compile here") in log and "WON'T CONVERT" not in log
     assert Ran(0, out, log).series("gradNorm") == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    """Yields the names of the threads that compute a loss."""
+    names, loss_sum = set(), Forward.loss_sum
+    monkeypatch.setattr(
+        Forward, "loss_sum", lambda *given: names.add(threading.current_thread().name) or loss_sum(*given)
+    )
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield names
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("kind", sorted(PACKABLE - {"phi3"}))
+def test_lanes_change_only_rounding(project, two_cores, kind):
+    spec = {
+        "base": project.models(kind),
+        "tokenizer": {"addTokens": ["bird seed"]},
+        "evaluation": {"fraction": 0.25},
+        "runtime": {"microBatchTokens": 120, "activationCheckpointing": "always" if kind == "llama" else "auto"},
+    }
+    lanes = project.run_afresh(**spec)
+    assert "lane_1" in two_cores and torch.get_num_threads() == 2
+    torch.set_num_threads(1)
+    plain = project.run_afresh(**spec)
+    for key in ("loss", "gradNorm", "evalLoss"):
+        assert lanes.series(key) == pytest.approx(plain.series(key), rel=1e-4)
+
+
+def test_lanes_give_the_same_bits_each_time_and_leave_dropout_alone(project, two_cores):
+    project.run_afresh(lora={"dropout": 0.1})
+    project.run_afresh(base=project.models("phi3"))
+    assert two_cores == {threading.current_thread().name}
+    spec = {"model": {"quantization": "nf4"}, "training": {"batchSize": 12}, "runtime": {"microBatchTokens": 120}}
+    assert len({project.run_afresh(**spec).status["adapter"]["sha256"] for _ in range(2)}) == 1
+    assert "lane_1" in two_cores
+
+
+def test_offloaded_matrices_are_read_ahead_in_both_directions():
+    prefetcher, begun = Prefetcher(torch.device("cpu")), []
+    reads = [lambda number=number: begun.append(number) or torch.tensor(number) for number in range(4)]
+    order = [0, 1, 2, 3, 3, 2, 1]
+    for turn, number in enumerate(order * 3):
+        prefetcher._thread.submit(int).result()
+        assert turn < 2 * len(order) or begun[-1] == number
+        assert prefetcher.get(reads[number]) == number
+    assert prefetcher.get(reads[2]) == 2  # against its guess

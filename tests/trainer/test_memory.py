@@ -1,10 +1,12 @@
 """What is stored where. Peaks are measured by benchmarks/memory.py."""
 
+import json
+
 import pytest
 import torch
 import transformers
 
-from benchmarks.shapes import MAVERICK
+from benchmarks.shapes import LLAMA3_8B, MAVERICK
 from lorakeet.base import quantity_value
 from lorakeet.recipe import BaseModelSpec
 from lorakeet_trainer.model.frozen import Disk, StoredMatrix
@@ -57,3 +59,13 @@ def test_the_estimate_for_maverick_needs_only_its_configuration(project):
             "estimate"
         ]
         assert 400e9 * bytes_each < quantity_value(estimate["gpuMemory"]) < 400e9 * bytes_each * 1.15
+
+
+def test_an_8b_qlora_run_at_length_2048_is_planned_within_12_gib(project):
+    base = project.folder / "llama"
+    transformers.AutoConfig.for_model(**LLAMA3_8B).save_pretrained(base)
+    make_tokenizer().save_pretrained(base)
+    (base / "model.safetensors").symlink_to(project.models() / "model.safetensors")  # never loaded
+    project.write("rows.jsonl", json.dumps({"input_ids": [5] * 2048}))
+    status = project.check(base=base, model={"quantization": "nf4", "dtype": "bfloat16"}, lora={"rank": 16}).status
+    assert 6 * 2**30 < quantity_value(status["estimate"]["gpuMemory"]) < 12 * 2**30

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lorakeet.recipe import BaseModelSpec
 from lorakeet_trainer.model.linear import frozen_linear
+from lorakeet_trainer.model.prefetch import Prefetcher
 
 _NF4_BLOCK = 64
 
@@ -57,9 +58,11 @@ class StoredMatrix(nn.Module):
         spec: BaseModelSpec,
         device: torch.device,
         home: torch.device | Disk,
-        offloaded: bool = False,
+        prefetcher: Prefetcher | None = None,
     ) -> None:
+        """An offloaded matrix has a `prefetcher`."""
         super().__init__()
+        self._prefetcher = prefetcher
         self.shape, self.dtype, self.device, self.format = weight.shape, weight.dtype, device, spec.quantization
         if self.format == "nf4":
             options = {"blocksize": _NF4_BLOCK, "compress_statistics": spec.double_quantization, "quant_type": "nf4"}
@@ -74,12 +77,14 @@ class StoredMatrix(nn.Module):
         if not isinstance(home, Disk):
             # A parameter, which is what FSDP shards. Bytes, as a GPU's copy of floats rewrites NaN patterns.
             self.packed = nn.Parameter(data.to(home), requires_grad=False)
-        if self.format == "nf4" and offloaded:
+        if self.format == "nf4" and prefetcher:
             self._state.absmax = self._state.absmax.cpu()  # up to an eighth of the size
 
+    def _read(self) -> Tensor:
+        return self._on_disk[0].get(*self._on_disk[1]) if self._on_disk else self.packed.data
+
     def expand(self) -> Tensor:
-        stored = self._on_disk[0].get(*self._on_disk[1]) if self._on_disk else self.packed.data
-        data = stored.to(self.device, non_blocking=True)
+        data = self._prefetcher.get(self._read) if self._prefetcher else self._read().to(self.device, non_blocking=True)
         if self.format == "nf4":
             kept, self._state.absmax = self._state.absmax, self._state.absmax.to(self.device)
             try:

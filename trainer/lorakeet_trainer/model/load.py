@@ -26,6 +26,7 @@ from lorakeet_trainer.model.experts import (
 )
 from lorakeet_trainer.model.frozen import FROZEN_CLASSES, Disk, StoredMatrix
 from lorakeet_trainer.model.host_memory import release_mapped, tensors_outside_the_heap
+from lorakeet_trainer.model.prefetch import Prefetcher
 from lorakeet_trainer.model.skeleton import auto_class, blocks_of, is_linear, is_text
 
 CPU = torch.device("cpu")
@@ -64,6 +65,9 @@ class Loader:
             for inner, module in storable(name, block, trained_whole).items():
                 if spec.quantization != "none" or place != "device" or is_llama4(module):
                     self._places[inner] = place
+        self._prefetchers = {
+            devices[index]: Prefetcher(devices[index]) for index, at in placement.blocks if at != "device"
+        }
         self._model: Any = None
         self._stored: dict[nn.Module, dict[str, nn.Module]] = {}
         self._files: set[str] = set()
@@ -133,9 +137,10 @@ class Loader:
 
     def _store(self, module: nn.Module, attribute: str, weight: Tensor, device: torch.device, place: str) -> None:
         home = self._disk if place == "disk" else CPU if place == "cpu" or self._sharded else device
+        prefetcher = None if place == "device" else self._prefetchers[device]
 
         def stored(matrix: Tensor, transposed: bool) -> StoredMatrix:
-            result = StoredMatrix(matrix.T if transposed else matrix, self._spec, device, home, place != "device")
+            result = StoredMatrix(matrix.T if transposed else matrix, self._spec, device, home, prefetcher)
             release_mapped(self._files)
             return result
 

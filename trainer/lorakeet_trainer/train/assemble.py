@@ -23,6 +23,7 @@ from lorakeet_trainer.model.attention import choose_attention
 from lorakeet_trainer.model.compiled import compile_blocks, is_worthwhile
 from lorakeet_trainer.model.footprint import block_sizes, measure
 from lorakeet_trainer.model.forward import Forward
+from lorakeet_trainer.model.host_memory import keep_freed_memory
 from lorakeet_trainer.model.init_from import EarlierAdapter
 from lorakeet_trainer.model.linear import fuse_linears
 from lorakeet_trainer.model.load import Loader
@@ -108,9 +109,11 @@ def _assemble(blueprint: Blueprint, placement: Placement, world: World, scratch:
     log.info("%s", f"trainable parameters: {count:,}, which is {count / total:.2%} of the model's {total:,}")
     data, mode = blueprint.plan.data, spec.runtime.compile
     tokens = Schedule(spec.training, data.examples).epochs * data.tokens / world.size
-    if mode == "always" or (mode == "auto" and is_worthwhile(world.device, total, tokens)):
-        compile_blocks(blocks, world.device, blueprint.dtype)
-    return Forward(model, blocks, attention, world.device, blueprint.dtype)
+    wanted = mode == "always" or (mode == "auto" and is_worthwhile(world.device, total, tokens))
+    compiled = wanted and compile_blocks(blocks, world.device, blueprint.dtype)
+    if world.device.type == "cpu":
+        keep_freed_memory()
+    return Forward(model, blocks, attention, world.device, blueprint.dtype, compiled)
 
 
 def _shard(model: Any, blocks: list[torch.nn.Module], world: World) -> None:

@@ -29,6 +29,7 @@ class Optimizer:
             for parameter, view in zip(group, flat[:-extras].split(sizes), strict=True):
                 parameter.grad = view.view_as(parameter)
         self.extras = self._flats[0][-extras:]  # numbers that travel with the gradients
+        self._other_lanes: dict[int, list[Tensor]] = {}
 
         groups = [
             {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": training.weight_decay},
@@ -45,9 +46,22 @@ class Optimizer:
     def zero(self) -> None:
         for flat in self._flats:
             flat.zero_()
+        self._other_lanes.clear()
+
+    def backward(self, loss: Tensor, lane: int) -> None:
+        """Each lane sums its own gradients. In one place, the order of arrival would change the rounding."""
+        if not lane:
+            loss.backward()
+            return
+        found = list(torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True))
+        earlier = self._other_lanes.get(lane)
+        self._other_lanes[lane] = list(torch._foreach_add(earlier, found)) if earlier else found
 
     def reduce(self, world: World) -> Tensor:
-        """Sums gradients and extras over the ranks, and returns the gradients' norm."""
+        """Sums gradients and extras over the lanes and the ranks, and returns the gradients' norm."""
+        for lane in sorted(self._other_lanes):
+            totals: list[Any] = [parameter.grad for parameter in self.parameters.values()]
+            torch._foreach_add_(totals, self._other_lanes.pop(lane))
         for flat in self._flats if world.size > 1 else ():
             flat.copy_(world.reduce(flat.to(self.extras.device)))
         # In pieces: one float32 sum over millions of values loses digits on a CPU.

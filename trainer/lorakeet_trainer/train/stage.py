@@ -60,7 +60,7 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
         stored_cut = world.share((run.store.read(learnt) or b"") if sharded and world.rank == 0 else b"")
         cut = Cut(**json.loads(stored_cut)) if stored_cut else placement.cut
         log.info("micro-batches of up to %d tokens, %d layers recomputed", cut.tokens, cut.recomputed)
-        engine = Engine(forward, spec, cut, len(placement.blocks), sharded, world, reporter)
+        engine = Engine(forward, spec, placement, cut, world, reporter)
         tokens = (run.store.local or scratch) / "tokens"
         data = TokenFile(tokens, "train"), TokenFile(tokens, "eval") if blueprint.plan.data.eval_examples else None
         loop = Loop(spec, engine, state, data, checkpoints, world, reporter)
