@@ -106,14 +106,10 @@ def compare(model: Json, rows: list[Json], arguments: argparse.Namespace, scratc
         "Trainer": ("trainer", {"per_device_train_batch_size": size, "gradient_checkpointing": True}),
     }
     for count in (count for count in arguments.trl_rows if size % count == 0):
-        contenders[f"TRL, {count} a pass"] = (
-            "trl",
-            {"per_device_train_batch_size": count, "gradient_checkpointing": False},
-        )
-    contenders["TRL, padding-free"] = (
-        "trl",
-        {"per_device_train_batch_size": min(size, 2), "gradient_checkpointing": False, "padding_free": True},
-    )
+        settings = {"per_device_train_batch_size": count, "gradient_checkpointing": False}
+        contenders[f"TRL, {count} a pass"] = ("trl", settings)
+        if count > 1:
+            contenders[f"TRL, {count} a pass, padding-free"] = ("trl", settings | {"padding_free": True})
     if GPU:  # where the settings above may not fit
         contenders["TRL, recomputing"] = ("trl", {"per_device_train_batch_size": size, "gradient_checkpointing": True})
 
