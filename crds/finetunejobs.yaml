@@ -70,6 +70,17 @@ spec:
                     minLength: 1
                     type: string
                     description: The branch, tag or commit of a Hub repository.
+                  secretRef:
+                    properties:
+                      name:
+                        description: A Secret in the job's namespace.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                   quantization:
                     description: 'How the frozen weights are stored while training; `nf4` is QLoRA. Default: none.'
                     enum:
@@ -137,6 +148,17 @@ spec:
                       minLength: 1
                       type: string
                       pattern: ^((hf|https|s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                    secretRef:
+                      properties:
+                        name:
+                          description: A Secret in the job's namespace.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                      required:
+                      - name
+                      type: object
+                      description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                     format:
                       description: '`auto` goes by the file name. `csv` covers TSV too. Default: auto.'
                       enum:
@@ -329,6 +351,17 @@ spec:
                           minLength: 1
                           type: string
                           pattern: ^((hf|https|s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                        secretRef:
+                          properties:
+                            name:
+                              description: A Secret in the job's namespace.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                          required:
+                          - name
+                          type: object
+                          description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                         format:
                           description: '`auto` goes by the file name. `csv` covers TSV too. Default: auto.'
                           enum:
@@ -578,6 +611,17 @@ spec:
                         minLength: 1
                         type: string
                         description: The branch, tag or commit of a Hub repository.
+                      secretRef:
+                        properties:
+                          name:
+                            description: A Secret in the job's namespace.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                        required:
+                        - name
+                        type: object
+                        description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                     required:
                     - uri
                     type: object
@@ -670,10 +714,61 @@ spec:
                     minLength: 1
                     type: string
                     pattern: ^((s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                  secretRef:
+                    properties:
+                      name:
+                        description: A Secret in the job's namespace.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
+                  merge:
+                    description: 'Also write the base model with the adapter folded in, in 16 bits, to `<run id>/merged/`.
+                      Default: false.'
+                    type: boolean
+                  publish:
+                    description: Stable places to serve from.
+                    items:
+                      properties:
+                        uri:
+                          description: A folder, or a Hub repository, which is created private. Each new run replaces the
+                            last one's files there.
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                          pattern: ^((hf|s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                        content:
+                          description: '`merged` implies `merge`. Default: adapter.'
+                          enum:
+                          - adapter
+                          - merged
+                          type: string
+                        secretRef:
+                          properties:
+                            name:
+                              description: A Secret in the job's namespace.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                          required:
+                          - name
+                          type: object
+                          description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
+                      required:
+                      - uri
+                      type: object
+                    maxItems: 8
+                    type: array
                 required:
                 - uri
                 type: object
                 description: Where results go.
+                x-kubernetes-validations:
+                - rule: '!has(self.publish) || self.publish.all(a, self.publish.exists_one(b, a.uri == b.uri))'
+                  message: give each entry of publish a uri of its own
               resources:
                 properties:
                   nodes:
@@ -714,14 +809,15 @@ spec:
                     minimum: 0
                     pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
                     x-kubernetes-int-or-string: true
-                    description: Their memory request and limit; when unset, a request of 1Gi and no limit.
+                    description: Their memory request and limit; when unset, no limit and a request of 1Gi, or up to 6Gi to
+                      merge.
                   nodeSelector:
                     additionalProperties:
                       type: string
                     description: Labels of the nodes that may run them.
                     type: object
                 type: object
-                description: The pods that need no GPU, such as the check's.
+                description: The pods of the check and the export, which need no GPU.
               runtime:
                 properties:
                   strategy:
@@ -818,12 +914,58 @@ spec:
               tracking:
                 properties:
                   logEverySteps:
-                    description: 'How often a line is logged. `metrics.jsonl` has every step. Default: 10.'
+                    description: 'How often a step is logged, and sent to trackers. `metrics.jsonl` has every step. Default:
+                      10.'
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  wandb:
+                    properties:
+                      project:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: When unset, `WANDB_PROJECT` or `lorakeet`.
+                      entity:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The team or user; when unset, the API key's default.
+                      runName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The run id when unset.
+                    type: object
+                    description: Report to Weights & Biases, with `WANDB_API_KEY`; `{}` switches it on.
+                  mlflow:
+                    properties:
+                      trackingUri:
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                        description: The server; when unset, `MLFLOW_TRACKING_URI`.
+                      experiment:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: When unset, `MLFLOW_EXPERIMENT_NAME` or `lorakeet`.
+                      runName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The run id when unset.
+                    type: object
+                    description: Report to MLflow; `{}` switches it on.
+                    x-kubernetes-validations:
+                    - rule: '!has(self.trackingUri) || !self.trackingUri.contains(''@'')'
+                      message: trackingUri must hold no credentials; set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD
+                  tensorboard:
+                    properties: {}
+                    type: object
+                    description: '`{}` writes event files to `<run id>/tensorboard/`.'
                 type: object
-                description: Logging.
+                description: Logging and experiment trackers.
               pod:
                 properties:
                   image:
@@ -1222,6 +1364,11 @@ spec:
                     maxLength: 64
                     type: string
                     description: '`secondsRemaining`, for `kubectl get`.'
+                  lossCurve:
+                    maxLength: 400
+                    pattern: ^[-+0-9.e ]*$
+                    type: string
+                    description: The loss so far in up to 40 evenly spaced numbers, for `lorakeet watch`.
                 required:
                 - step
                 - totalSteps
@@ -1241,6 +1388,18 @@ spec:
                 - sha256
                 type: object
                 description: The last finished adapter.
+              exported:
+                properties:
+                  merged:
+                    type: string
+                    description: The folder with the merged model.
+                  published:
+                    description: The places that hold the adapter or the merged model.
+                    items:
+                      type: string
+                    type: array
+                type: object
+                description: What `output.merge` and `output.publish` have made of that adapter.
               restarts:
                 description: 'How often a stage was started again, for any cause. Default: 0.'
                 type: integer
@@ -1264,6 +1423,11 @@ spec:
                   finished:
                     type: string
                     description: That of the last request whose run finished.
+                  exported:
+                    description: A hash for each export of that request that is done.
+                    items:
+                      type: string
+                    type: array
                   outputUri:
                     type: string
                     description: Of the checked request.
@@ -1371,6 +1535,16 @@ spec:
                     format: date-time
                     type: string
                     description: When the pods that run now started.
+                  gpuSeconds:
+                    description: 'Of all training pods that have ended, over the job''s whole life. Default: 0.'
+                    type: integer
+                  gpusHeld:
+                    description: 'By the training pods that run now. Default: 0.'
+                    type: integer
+                  gpusSince:
+                    format: date-time
+                    type: string
+                    description: When those started.
                   notices:
                     description: The reasons of the warnings that have been made Events.
                     items:

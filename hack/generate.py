@@ -1,4 +1,4 @@
-"""Writes the CRD, the editor schema and the field reference. With --check, fails if any of them is stale."""
+"""Writes the CRD, the editor's and the chart's schemas and the field reference. With --check, fails if one is stale."""
 
 import json
 import sys
@@ -14,6 +14,7 @@ from lorakeet.status import Status
 
 ROOT = Path(__file__).parent.parent
 NOTICE = "Generated from api/lorakeet by `make generate`. Do not edit."
+VALUES_SCHEMA = "charts/lorakeet/values.schema.json"
 # Their fields are documented under another heading, or by Kubernetes.
 NOT_EXPANDED = ("evaluation.datasets", "pod.", "conditions", "ledger")
 
@@ -37,7 +38,7 @@ def _rows(node: Json, path: str) -> Iterator[str]:
             default = "required"
         yield f"| `{path}{name}` | {_type_of(child)} | {default} | {child.get('description', '')} |"
         inner = child.get("items", child)
-        if "properties" in inner and not f"{path}{name}".startswith(NOT_EXPANDED):
+        if "properties" in inner and name != "secretRef" and not f"{path}{name}".startswith(NOT_EXPANDED):
             yield from _rows(inner, f"{path}{name}{'[]' if 'items' in child else ''}.")
 
 
@@ -68,7 +69,16 @@ def generated_files() -> dict[str, str]:
         yaml.safe_dump(json.loads(json.dumps(d)), sort_keys=False, width=120) for d in (definition, kept)
     )
     if_wanted, end = "{{- if .Values.crd.install }}", "{{- end }}"
+    values = json.loads((ROOT / VALUES_SCHEMA).read_bytes())
+    sections = editor_schema()["properties"]["spec"]["properties"]
+    values["properties"]["jobDefaults"] = {
+        "description": NOTICE,
+        "type": "object",
+        "additionalProperties": False,
+        "properties": {name: sections[name] for name in ("pod", "helperPods")},
+    }
     return {
+        VALUES_SCHEMA: json.dumps(values, indent=2) + "\n",
         "crds/finetunejobs.yaml": f"# {NOTICE}\n{plain}",
         "crds/finetunejob.schema.json": json.dumps(editor_schema(), indent=2) + "\n",
         "charts/lorakeet/templates/crd.yaml": f"{if_wanted}\n# {NOTICE}\n{templated}{end}\n",

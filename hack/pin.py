@@ -24,6 +24,7 @@ def closure(name: str, extras: set[str], seen: set[tuple[str, str]]) -> set[str]
 
 def main() -> None:
     names = {extra: closure("lorakeet", {extra}, set()) for extra in ("operator", "trainer", "dev")}
+    names["trainer"] |= closure("lorakeet", {"tracking"}, set())  # the trainer image has the trackers' clients
     names["dev"] -= names["operator"] | names["trainer"]
     for extra, needed in names.items():
         pins = [f"{name}=={metadata.version(name)}\n" for name in sorted(needed) if not name.startswith(NOT_PINNED)]

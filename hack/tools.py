@@ -4,6 +4,8 @@ Usage: python -m hack.tools GROUP, which prints the folder that holds the group'
 """
 
 import asyncio
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,9 +15,11 @@ ROOT = Path(__file__).parent.parent / ".tools"
 GROUPS = {
     "test": ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "kubernetes-helm=4", "seaweedfs=4.18"],
     "node": ["kubernetes-node=1.34", "coredns"],
+    "azurite": ["nodejs=22"],
     "kind": ["kubernetes-kind=0.31"],
     "lint": ["actionlint=1.7", "shellcheck=0.11"],
 }
+AZURITE = "azurite@3.35.0"
 
 
 def programs(group: str) -> Path:
@@ -25,6 +29,16 @@ def programs(group: str) -> Path:
         asyncio.run(_install(specs, prefix))
         stamp.write_text(str(specs))
     return prefix / "bin"
+
+
+def azurite() -> list[Path]:
+    """The command for Microsoft's emulator of Azure's blob store, which is published for npm alone."""
+    folder, place = programs("azurite"), ROOT / "azurite" / AZURITE
+    if not (stamp := place / "installed.txt").exists():
+        command = [f"{folder}/npm", "install", f"--prefix={place}", "--ignore-scripts", "--no-audit", "-s", AZURITE]
+        subprocess.run(command, env=os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}, check=True)
+        stamp.touch()
+    return [folder / "node", place / "node_modules/.bin/azurite-blob"]
 
 
 async def _install(specs: list[str], prefix: Path) -> None:

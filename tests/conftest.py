@@ -4,11 +4,19 @@ from importlib.util import find_spec
 import pytest
 
 # No test may reach a real cloud, or ask a metadata service for credentials.
-for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "WANDB_", "MLFLOW_"))]:
     del os.environ[name]
 os.environ.update(
     AWS_METADATA_ENDPOINT="http://127.0.0.1:9",
     AWS_EC2_METADATA_DISABLED="true",
+    AZURE_MSI_ENDPOINT="http://127.0.0.1:9",
+    GCE_METADATA_HOST="127.0.0.1:9",
+    GCE_METADATA_IP="127.0.0.1:9",
+    WANDB_MODE="offline",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
@@ -22,7 +30,7 @@ if find_spec("hypothesis"):  # the GPU tests run without it
     settings.register_profile("seeded", derandomize=True, database=None, max_examples=60, **unhurried)
     settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.servers"]
+pytest_plugins = ["tests.support.servers", "tests.support.clouds"]
 
 
 @pytest.fixture(scope="session")

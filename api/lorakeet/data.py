@@ -6,7 +6,7 @@ from pydantic import Field
 from pydantic.alias_generators import to_camel
 
 from lorakeet.base import Count, Name, Number, Rule, SpecModel
-from lorakeet.uris import REVISION_NEEDS_HUB, DataUri
+from lorakeet.uris import REVISION_NEEDS_HUB, DataUri, SecretRef
 
 Jinja = Annotated[str, Field(min_length=1, max_length=65536)]
 Token = Annotated[str, Field(min_length=1, max_length=256)]
@@ -75,6 +75,8 @@ class Template(SpecModel):
 class Dataset(SpecModel):
     uri: DataUri
     """A file, folder, glob, Hub data set or `save_to_disk` folder."""
+    secret_ref: SecretRef | None = None
+    """`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run."""
     format: Literal["auto", Format] = "auto"
     """`auto` goes by the file name. `csv` covers TSV too."""
     json_key: Name | None = None

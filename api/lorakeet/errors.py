@@ -15,6 +15,15 @@ class Reason(StrEnum):
     RETRIES_EXHAUSTED = "RetriesExhausted"
 
 
+WRONG_INPUT = {
+    Reason.INVALID_SPEC,
+    Reason.MODEL_NOT_FOUND,
+    Reason.ACCESS_DENIED,
+    Reason.INVALID_DATASET,
+    Reason.OUTPUT_NOT_WRITABLE,
+}
+
+
 class Failure(Exception):
     """Trying again would not help. The message names the cause and the fix, and is shown without a traceback."""
 
@@ -25,4 +34,4 @@ class Failure(Exception):
 
     @property
     def exit_code(self) -> int:
-        return 1 if self.reason in (Reason.OUT_OF_MEMORY, Reason.DIVERGED) else 2
+        return 2 if self.reason in WRONG_INPUT else 1

@@ -18,6 +18,14 @@ REQUESTED_AT = f"{GROUP}/requestedAt"
 MAX_NAME_LENGTH = 63  # the name is a label value on the job's pods
 
 RECIPE_FIELDS = {"model", "tokenizer", "datasets", "evaluation", "lora", "training"}
+_REF = {"secret_ref"}
+# They stand among the recipe's fields, and are no part of it.
+SECRET_REFS: Json = {
+    "model": _REF,
+    "lora": {"init_from": _REF},
+    "datasets": {"__all__": _REF},
+    "evaluation": {"datasets": {"__all__": _REF}},
+}
 
 
 class Spec(SpecModel):
@@ -38,13 +46,13 @@ class Spec(SpecModel):
     resources: Resources = Resources()
     """What training runs on."""
     helper_pods: HelperPods = HelperPods()
-    """The pods that need no GPU, such as the check's."""
+    """The pods of the check and the export, which need no GPU."""
     runtime: Runtime = Runtime()
     """How a step is computed. These change results by rounding and the dropout draw only."""
     checkpoint: Checkpointing = Checkpointing()
     """When training is saved, besides on every graceful stop."""
     tracking: Tracking = Tracking()
-    """Logging."""
+    """Logging and experiment trackers."""
     pod: Pod = Pod()
     """Settings for the job's pods."""
     suspend: bool = False
@@ -60,11 +68,14 @@ class Spec(SpecModel):
 
     def recipe(self) -> Json:
         """The recipe fields that differ from their defaults, so that a new field changes no hash."""
-        return self.dump(include=RECIPE_FIELDS, exclude_defaults=True)
+        return self.dump(include=RECIPE_FIELDS, exclude=SECRET_REFS, exclude_defaults=True)
+
+    def inputs(self) -> list[Pretrained | Dataset]:
+        sources = [self.model, self.lora.init_from, *self.datasets, *self.evaluation.datasets]
+        return [source for source in sources if isinstance(source, Pretrained | Dataset)]
 
     def input_uris(self) -> list[str]:
-        sources = [self.model, self.lora.init_from, *self.datasets, *self.evaluation.datasets]
-        return [source.uri for source in sources if isinstance(source, Pretrained | Dataset)]
+        return [source.uri for source in self.inputs()]
 
 
 class Metadata(Model):

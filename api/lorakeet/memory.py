@@ -12,6 +12,8 @@ from lorakeet.base import Model
 
 Size = Annotated[int, Field(ge=0, le=2**53)]
 
+MERGED_SHARD_BYTES = 2 * 2**30
+
 
 class Footprint(Model):
     """In bytes, unless the name says otherwise."""

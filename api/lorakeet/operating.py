@@ -5,12 +5,39 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from lorakeet.base import Count, Name, Quantity, Rule, SpecModel, Whole
-from lorakeet.uris import OutputUri
+from lorakeet.uris import ModelUri, OutputUri, SecretRef
+
+
+class Publication(SpecModel):
+    uri: ModelUri
+    """A folder, or a Hub repository, which is created private. Each new run replaces the last one's files there."""
+    content: Literal["adapter", "merged"] = "adapter"
+    """`merged` implies `merge`."""
+    secret_ref: SecretRef | None = None
+    """`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run."""
 
 
 class Output(SpecModel):
     uri: OutputUri
     """Each run gets a folder under this one."""
+    secret_ref: SecretRef | None = None
+    """`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run."""
+    merge: bool = False
+    """Also write the base model with the adapter folded in, in 16 bits, to `<run id>/merged/`."""
+    publish: list[Publication] = Field(default=[], max_length=8)
+    """Stable places to serve from."""
+
+    rules = (
+        Rule(
+            "!has(self.publish) || self.publish.all(a, self.publish.exists_one(b, a.uri == b.uri))",
+            lambda output: len({place.uri.rstrip("/") for place in output.publish}) == len(output.publish),
+            "give each entry of publish a uri of its own",
+        ),
+    )
+
+    @property
+    def merges(self) -> bool:
+        return self.merge or any(place.content == "merged" for place in self.publish)
 
 
 class Resources(SpecModel):
@@ -30,7 +57,7 @@ class HelperPods(SpecModel):
     cpu: Quantity | None = None
     """Their CPU request; 500m when unset."""
     memory: Quantity | None = None
-    """Their memory request and limit; when unset, a request of 1Gi and no limit."""
+    """Their memory request and limit; when unset, no limit and a request of 1Gi, or up to 6Gi to merge."""
     node_selector: dict[str, str] = Field(default={})
     """Labels of the nodes that may run them."""
 
@@ -78,6 +105,42 @@ class Checkpointing(SpecModel):
     """How many stay while the run is unfinished. Each holds the best adapter so far as well."""
 
 
+class Wandb(SpecModel):
+    project: Name | None = None
+    """When unset, `WANDB_PROJECT` or `lorakeet`."""
+    entity: Name | None = None
+    """The team or user; when unset, the API key's default."""
+    run_name: Name | None = None
+    """The run id when unset."""
+
+
+class Mlflow(SpecModel):
+    tracking_uri: str | None = Field(default=None, min_length=1, max_length=4096)
+    """The server; when unset, `MLFLOW_TRACKING_URI`."""
+    experiment: Name | None = None
+    """When unset, `MLFLOW_EXPERIMENT_NAME` or `lorakeet`."""
+    run_name: Name | None = None
+    """The run id when unset."""
+
+    rules = (
+        Rule(
+            "!has(self.trackingUri) || !self.trackingUri.contains('@')",
+            lambda mlflow: "@" not in (mlflow.tracking_uri or ""),
+            "trackingUri must hold no credentials; set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD",
+        ),
+    )
+
+
+class Tensorboard(SpecModel):
+    pass
+
+
 class Tracking(SpecModel):
     log_every_steps: Count = 10
-    """How often a line is logged. `metrics.jsonl` has every step."""
+    """How often a step is logged, and sent to trackers. `metrics.jsonl` has every step."""
+    wandb: Wandb | None = None
+    """Report to Weights & Biases, with `WANDB_API_KEY`; `{}` switches it on."""
+    mlflow: Mlflow | None = None
+    """Report to MLflow; `{}` switches it on."""
+    tensorboard: Tensorboard | None = None
+    """`{}` writes event files to `<run id>/tensorboard/`."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from lorakeet.base import Count, Name, Number, SpecModel, Whole, exclusive
-from lorakeet.uris import REVISION_NEEDS_HUB, ModelUri
+from lorakeet.uris import REVISION_NEEDS_HUB, ModelUri, SecretRef
 
 Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
@@ -16,6 +16,8 @@ class Pretrained(SpecModel):
     """A Hub repository, or a folder as `save_pretrained` writes it, with safetensors weights."""
     revision: Name | None = None
     """The branch, tag or commit of a Hub repository."""
+    secret_ref: SecretRef | None = None
+    """`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run."""
 
     rules = (REVISION_NEEDS_HUB,)
 

@@ -14,11 +14,12 @@ from lorakeet.base import Model, as_quantity
 from lorakeet.errors import Reason
 from lorakeet.job import FineTuneJob, Spec
 from lorakeet.memory import Footprint
+from lorakeet.operating import Output
 from lorakeet.placement import estimate
-from lorakeet.status import Adapter, Checkpoint, DataCounts, Estimate, Progress, Sha256, Status, Tally
+from lorakeet.status import Adapter, Checkpoint, DataCounts, Estimate, Exported, Progress, Sha256, Status, Tally
 from lorakeet.uris import join_uri
 
-Stage = Literal["check", "train"]
+Stage = Literal["check", "train", "export"]
 TASK_VARIABLE = "LORAKEET_TASK"
 REPORT_PREFIX = "lorakeet-report: "
 TERMINATION_MESSAGE_BYTES = 4096  # the kubelet keeps no more
@@ -36,6 +37,20 @@ def run_id(name: str, run_hash: str) -> str:
 def estimate_for(spec: Spec, footprint: Footprint) -> Estimate:
     gpu, host = estimate(spec, footprint)
     return Estimate(gpu_memory=as_quantity(gpu) if gpu else None, host_memory=as_quantity(host))
+
+
+def exports_of(output: Output, run: str) -> Exported | None:
+    """What a finished export stage has made; None where the spec asks for nothing."""
+    merged = join_uri(output.uri, run, "merged") if output.merges else None
+    return Exported(merged=merged, published=[p.uri for p in output.publish]) if merged or output.publish else None
+
+
+def success_message(status: Status) -> str:
+    assert status.adapter
+    exported = status.exported or Exported()
+    merged = f", and the merged model at {exported.merged}" if exported.merged else ""
+    published = f". Published to {', '.join(exported.published)}" if exported.published else ""
+    return f"The adapter is at {status.adapter.uri}{merged}{published}"
 
 
 class Task(Model):
@@ -70,6 +85,7 @@ class Report(Model):
     checkpoint: Saved | None = None
     progress: Progress | None = None
     adapter_sha256: Sha256 | None = None
+    exported: bool | None = None
     failure: Reason | None = None
     message: str | None = Field(default=None, max_length=TERMINATION_MESSAGE_BYTES)
 
@@ -83,8 +99,9 @@ class Report(Model):
         if self.checkpoint:
             status.checkpoint = Checkpoint(step=self.checkpoint.step, uri=join_uri(folder, self.checkpoint.folder))
         if self.adapter_sha256:
-            status.adapter = Adapter(uri=join_uri(folder, "adapter"), sha256=self.adapter_sha256)
-            status.checkpoint = None
+            adapter = Adapter(uri=join_uri(folder, "adapter"), sha256=self.adapter_sha256)
+            status.exported = status.exported if adapter == status.adapter else None
+            status.adapter, status.checkpoint = adapter, None
 
     def to_json(self) -> str:
         return self.model_dump_json(by_alias=True, exclude_none=True)

@@ -61,6 +61,8 @@ class Progress(Model):
     """Steps and percentage, for `kubectl get`."""
     time_left: str | None = Field(default=None, max_length=64)
     """`secondsRemaining`, for `kubectl get`."""
+    loss_curve: str | None = Field(default=None, max_length=400, pattern="^[-+0-9.e ]*$")
+    """The loss so far in up to 40 evenly spaced numbers, for `lorakeet watch`."""
 
 
 class Estimate(Model):
@@ -84,6 +86,13 @@ class Adapter(Model):
     """The digest of its `adapter_model.safetensors`."""
 
 
+class Exported(Model):
+    merged: str | None = None
+    """The folder with the merged model."""
+    published: list[str] = Field(default=[])
+    """The places that hold the adapter or the merged model."""
+
+
 class Ledger(Model):
     """What the operator must remember between passes. A request is a recipe, an output and a `requestedAt`."""
 
@@ -93,6 +102,8 @@ class Ledger(Model):
     """That of the last request whose check passed."""
     finished: str | None = None
     """That of the last request whose run finished."""
+    exported: list[str] = Field(default=[])
+    """A hash for each export of that request that is done."""
     output_uri: str | None = None
     """Of the checked request."""
     footprint: Footprint | None = None
@@ -111,6 +122,12 @@ class Ledger(Model):
     """Of the pods that have ended."""
     running_since: datetime | None = None
     """When the pods that run now started."""
+    gpu_seconds: int = 0
+    """Of all training pods that have ended, over the job's whole life."""
+    gpus_held: int = 0
+    """By the training pods that run now."""
+    gpus_since: datetime | None = None
+    """When those started."""
     notices: list[str] = Field(default=[])
     """The reasons of the warnings that have been made Events."""
 
@@ -136,6 +153,8 @@ class Status(Model):
     """How far training is."""
     adapter: Adapter | None = None
     """The last finished adapter."""
+    exported: Exported | None = None
+    """What `output.merge` and `output.publish` have made of that adapter."""
     restarts: int = 0
     """How often a stage was started again, for any cause."""
     start_time: datetime | None = None

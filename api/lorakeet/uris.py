@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from lorakeet.base import Rule
+from lorakeet.base import Name, Rule, SpecModel, digest
 
 PVC_ROOT = PurePosixPath("/mnt/lorakeet/pvc")
+CACHE_VARIABLE = "LORAKEET_MODEL_CACHE"  # a folder that keeps models from object stores
 STORE_SCHEMES = ("s3", "gs", "az", "pvc")
 REVISION_NEEDS_HUB = Rule(
     "!has(self.revision) || self.uri.startsWith('hf://')",
@@ -40,6 +41,16 @@ _OUTPUT = _uri_type(*STORE_SCHEMES)
 ModelUri = Annotated[str, _MODEL[0], _MODEL[1]]
 DataUri = Annotated[str, _DATA[0], _DATA[1]]
 OutputUri = Annotated[str, _OUTPUT[0], _OUTPUT[1]]
+
+
+class SecretRef(SpecModel):
+    name: Name
+    """A Secret in the job's namespace."""
+
+    @property
+    def prefix(self) -> str:
+        """Put before each of its keys in a pod's environment, so that no library finds them by itself."""
+        return f"LORAKEET_SECRET_{digest(self.name)[:8].upper()}_"
 
 
 def split_uri(uri: str) -> tuple[str, str, str]:

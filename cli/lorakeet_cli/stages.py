@@ -1,8 +1,9 @@
-"""The commands that run stages on this machine: run, check and preview."""
+"""The commands that use the trainer on this machine, and how their errors end."""
 
 import json
 import logging
 import os
+import shlex
 import sys
 import tempfile
 import textwrap
@@ -10,13 +11,13 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from lorakeet import Failure, FineTuneJob, Reason, Status, load_manifest
-from lorakeet.manifest import parse_job
-from lorakeet.reports import EXIT_INTERRUPTED
+from lorakeet.reports import EXIT_INTERRUPTED, success_message
 from lorakeet.status import MAX_MESSAGE_LENGTH, utc_now
-from lorakeet.uris import split_uri
+from lorakeet.uris import join_uri, split_uri
+from lorakeet_cli.paths import with_absolute_paths
 from lorakeet_trainer.redact import printable
 from lorakeet_trainer.reporter import log_to_stderr, safe
 from lorakeet_trainer.signals import Interrupted, interrupt, on_stop
@@ -46,14 +47,23 @@ def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
     from lorakeet_trainer.storage import StoreUnavailable
 
     try:
-        job = _with_absolute_paths(load_manifest(arguments.file), arguments.file.absolute().parent)
+        file = arguments.file
+        job = None if arguments.command == "init" else with_absolute_paths(load_manifest(file), file.absolute().parent)
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         import lorakeet_trainer.model  # noqa: F401
 
+        if not job:
+            from lorakeet_cli.init import init
+
+            return init(arguments, out)
+        if arguments.command == "chat":
+            from lorakeet_cli.chat import chat
+
+            return chat(job, arguments, out)
         return {"run": _run, "check": _check, "preview": _preview}[arguments.command](job, arguments, status, out)
     except Interrupted:
-        status.enter("Suspended", "Interrupted", "Stopped before there was anything to save", utc_now())
+        status.enter("Suspended", "Interrupted", "Stopped with nothing to save; run it again to go on", utc_now())
         print("interrupted", file=sys.stderr)
         return EXIT_INTERRUPTED
     except BrokenPipeError:  # as with `| head`
@@ -67,18 +77,6 @@ def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
         status.enter("Failed", reason, message, utc_now())
         print(f"error: {reason}: {message}", file=sys.stderr)
         return code
-
-
-def _with_absolute_paths(job: FineTuneJob, folder: Path) -> FineTuneJob:
-    def resolve(node: Any) -> None:
-        for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-            resolve(child)
-        if isinstance(node, dict) and "uri" in node and not split_uri(node["uri"])[0]:
-            node["uri"] = os.path.normpath(folder / os.path.expanduser(node["uri"]))  # noqa: PTH111
-
-    document = job.dump(exclude_unset=True)
-    resolve([section for name, section in document["spec"].items() if name not in ("pod", "helperPods")])
-    return parse_job(document)
 
 
 def _check(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -> int:
@@ -97,8 +95,8 @@ def _check(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str])
 
 
 def _run(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -> int:
-    from lorakeet_trainer.local import check_job, on_this_machine, train_job
-    from lorakeet_trainer.runs.folder import RunFolder
+    from lorakeet_trainer.local import check_job, export_job, on_this_machine, train_job
+    from lorakeet_trainer.runs.folder import REPORT, RunFolder
     from lorakeet_trainer.usage import loading_code
 
     job = on_this_machine(job)
@@ -110,12 +108,18 @@ def _run(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -
     if not status.adapter:
         print(status.ready and status.ready.message, file=sys.stderr)
         return EXIT_INTERRUPTED
+    export_job(job, status)
     if not arguments.json:
-        result = RunFolder(job.spec.output.uri, status.run_id or "").result()
+        run = RunFolder(job.spec.output.uri, status.run_id or "")
+        result = run.result()
         assert result
         uri = status.adapter.uri
         code = loading_code(result, f"a local copy of {uri}" if split_uri(uri)[0] else uri)
-        print(f"\nThe adapter is at {uri}\nLoad it with:\n\n{textwrap.indent(code, '    ')}", file=out)
+        print(f"\n{success_message(status)}", file=out)
+        if REPORT in result.files:
+            print(f"The report is at {join_uri(run.store.uri, REPORT)}", file=out)
+        print(f"Try it with `lorakeet chat {shlex.quote(str(arguments.file))}`. Load it with:", file=out)
+        print(f"\n{textwrap.indent(code, '    ')}", file=out)
     return 0
 
 

@@ -32,6 +32,8 @@ spec:
   checkpoint:
     everySteps: 500
     keep: 2
+  tracking:
+    wandb: {project: codellama-qlora}  # WANDB_API_KEY is in the Secret below
   output:
     uri: s3://adapters/codellama-qlora
   pod:

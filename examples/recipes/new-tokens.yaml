@@ -39,7 +39,10 @@ spec:
     seed: 3407
   checkpoint:
     everySteps: 500
+  tracking:
+    wandb: {project: new-tokens}  # WANDB_API_KEY is in the Secret below
   output:
     uri: s3://adapters/new-tokens
+    merge: true  # vLLM loads no adapter with new tokens
   pod:
     envFrom: [{secretRef: {name: credentials}}]

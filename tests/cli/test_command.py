@@ -96,6 +96,12 @@ def test_entry_points_that_must_stay_light(module):
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
+def test_help_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "lorakeet_cli", "init", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "MODEL" in done.stdout and "argparse" in done.stderr and "pydantic" not in done.stderr
+
+
 def test_secrets_are_taken_out_of_texts(monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "very-secret-value")
     text = "GET https://me:pw@host/a?X-Amz-Signature=abc failed with very-secret-value"

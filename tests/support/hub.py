@@ -17,12 +17,14 @@ def commit_of(files):
 
 
 @contextmanager
-def hub(cache, repos, gated=()):
+def hub(cache, repos, gated=(), uploads=None):
     """`repos` maps a name to its branches, and each of those to its files. Yields the files that get downloaded."""
     downloads = []
 
     def respond(request):
         path = unquote(urlsplit(request.path).path)
+        if uploads and (answer := uploads.respond(request, path)):
+            return answer
         pattern = r"/(?:api/(?:models|datasets)/|datasets/)?([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
         repo, action, revision, name = re.fullmatch(pattern, path).groups()
         if repo not in repos:

@@ -102,8 +102,8 @@ class Operator:
     @contextmanager
     def running(self, **settings):
         write_kubeconfig(self.kubeconfig, self.server, self.token)
-        self.health_port = free_port()
-        text = json.dumps(self.settings | {"healthPort": self.health_port} | settings)
+        self.health_port, self.metrics_port = free_port(), free_port()
+        text = json.dumps(self.settings | {"healthPort": self.health_port, "metricsPort": self.metrics_port} | settings)
         environment = {"KUBECONFIG": str(self.kubeconfig), "LORAKEET_SETTINGS": text}
         with running([sys.executable, "-m", "lorakeet_operator"], self.log, env=environment) as process:
             yield process

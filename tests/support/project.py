@@ -42,6 +42,10 @@ class Ran:
         return Path(self.status["adapter"]["uri"])
 
     @property
+    def merged(self):
+        return Path(self.status["exported"]["merged"])
+
+    @property
     def metrics(self):
         return [json.loads(line) for line in (self.adapter.parent / "metrics.jsonl").read_text().splitlines()]
 
@@ -136,3 +140,20 @@ def load_adapted(base, adapter, **options):
 
 def gradient_norm(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]).double().norm().item()
+
+
+def assert_merged(merged, base, adapter):
+    """In plain transformers, the merged model has the adapter's logits, as far as 16-bit weights allow."""
+    model, loading = load_plain(merged, output_loading_info=True)
+    assert not any(loading.values()), loading
+    known = len(AutoTokenizer.from_pretrained(merged))
+    assert known == len(AutoTokenizer.from_pretrained(adapter))
+    ids, adapted = torch.arange(known - 24, known)[None], load_adapted(base, adapter).eval()
+    with torch.no_grad():
+        ours, theirs = model(input_ids=ids).logits[..., :known], adapted(input_ids=ids).logits[..., :known]
+        with adapted.disable_adapter():
+            untrained = adapted(input_ids=ids).logits[..., :known]
+    # The median, since a rounded router may send one token to another expert.
+    error, change = ((logits - theirs).norm(dim=-1).median() for logits in (ours, untrained))
+    assert error < 0.03 * theirs.norm(dim=-1).median() and error < 0.1 * change
+    return model

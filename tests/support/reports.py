@@ -31,3 +31,4 @@ def saved(step):
 
 
 TRAINED = {"adapterSha256": SHA, "progress": {"step": 100, "totalSteps": 100, "loss": 0.5, "summary": "100/100 (100%)"}}
+EXPORTED = {"exported": True}

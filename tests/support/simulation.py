@@ -90,7 +90,7 @@ class Simulation:
                 self.step += 1
                 good = reports.checked(run_hash(pod["task"]["job"]["spec"])) if stage == "check" else reports.TRAINED
                 report = {
-                    0: good,
+                    0: reports.EXPORTED if stage == "export" else good,
                     1: {},
                     2: {"failure": "Diverged", "message": "m"},
                     75: reports.saved(self.step),

@@ -16,6 +16,8 @@ from lorakeet.reports import run_id
 from lorakeet.status import DataCounts
 from lorakeet_trainer.data.pipeline import Pipeline
 from lorakeet_trainer.data.token_files import TokenWriter
+from lorakeet_trainer.export.publish import check_places
+from lorakeet_trainer.export.serving import unmerged_serving_problem
 from lorakeet_trainer.inputs import Inputs, open_inputs, versions_line
 from lorakeet_trainer.model.footprint import measure
 from lorakeet_trainer.model.init_from import EarlierAdapter
@@ -24,6 +26,7 @@ from lorakeet_trainer.model.precision import choose_dtype
 from lorakeet_trainer.reporter import Reporter
 from lorakeet_trainer.runs.folder import Plan, RunFolder, check_output
 from lorakeet_trainer.storage import file_digest
+from lorakeet_trainer.tracking.feed import check_trackers
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,9 @@ def run_hash(job: FineTuneJob, contents: dict[str, Any]) -> str:
 def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = True) -> None:
     spec, report = job.spec, reporter.report
     log.info("%s", versions_line())
-    check_output(spec.output.uri, write)
+    check_output(spec.output.uri, spec.output.secret_ref, write)
+    check_places(spec, write)
+    check_trackers(spec.tracking, reporter.notify)
     reporter.activity(f"checking the model {spec.model.uri}")
     inputs = open_inputs(spec, scratch)
     inputs.source.weight_files()
@@ -57,9 +62,12 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     target_names(inputs.skeleton, lora)  # before the data, which can take long
 
     reporter.activity("checking the data")
-    report.data, writers = _tokenize(spec, inputs, reporter, scratch)
+    pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify)
+    report.data, writers = _tokenize(spec, pipeline, inputs, reporter, scratch)
     rows = inputs.vocabulary.trained_rows()
     adapted = _adapted_skeleton(inputs, lora, rows)
+    if message := unmerged_serving_problem(spec, lora, bool(rows)):
+        reporter.notify("NeedsMergeToServe", message)
     if earlier:
         earlier.check_fits(adapted)
         contents["initFrom"] = earlier.fingerprint
@@ -76,7 +84,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     files = [path for writer in writers if writer.examples for path in writer.paths]
     contents["tokens"] = {path.name: file_digest(path) for path in files}
     report.run_hash = run_hash(job, contents)
-    folder = RunFolder(spec.output.uri, run_id(job.metadata.name, report.run_hash))
+    folder = RunFolder(spec.output.uri, run_id(job.metadata.name, report.run_hash), secret=spec.output.secret_ref)
     if result := folder.result():
         log.info("run %s is already finished, so it is reused", folder.run_id)
         report.adapter_sha256, report.progress = result.adapter_sha256, result.progress
@@ -92,12 +100,14 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
             trainable_parameters=count,
             trained_rows=rows,
             stop_ids=inputs.vocabulary.stop_ids(),
+            row_kind=pipeline.first_kind,
         )
         folder.store_plan(plan, files)
 
 
-def _tokenize(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Path) -> tuple[DataCounts, list[TokenWriter]]:
-    pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify)
+def _tokenize(
+    spec: Spec, pipeline: Pipeline, inputs: Inputs, reporter: Reporter, scratch: Path
+) -> tuple[DataCounts, list[TokenWriter]]:
     train, held_out = writers = [TokenWriter(scratch, "train"), TokenWriter(scratch, "eval")]
     last_targets = set()
     gc.freeze()  # or each full collection would walk all of torch's and transformers' objects

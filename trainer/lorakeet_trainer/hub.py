@@ -1,12 +1,20 @@
-"""Explains the Hugging Face Hub's refusals."""
+"""A client for the Hugging Face Hub, and explanations of its refusals."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from huggingface_hub import errors
+from huggingface_hub import HfApi, constants, errors
 
 from lorakeet.errors import Failure, Reason
+from lorakeet.uris import SecretRef
+from lorakeet_trainer.credentials import variables_of
 from lorakeet_trainer.storage import StoreUnavailable
+
+
+def hub_client(secret: SecretRef | None) -> HfApi:
+    own = variables_of(secret)
+    # False, because the pod's token is not for this URI's endpoint.
+    return HfApi(endpoint=own.get("HF_ENDPOINT"), token=own.get("HF_TOKEN", False) if own else None)
 
 
 @contextmanager
@@ -20,7 +28,7 @@ def hub_errors(uri: str, revision: str | None, missing: Reason) -> Iterator[None
         # A download reports any failure as a missing cache entry, with the Hub's answer as its cause.
         answer = next((e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError)), None)
         status = answer.response.status_code if answer else None
-        token = "set HF_TOKEN (in a pod: pod.envFrom)"
+        token = "set HF_TOKEN (in a pod: pod.envFrom or secretRef)"
         if isinstance(answer, errors.GatedRepoError):
             raise Failure(Reason.ACCESS_DENIED, f"{uri} is gated; accept its terms on the Hub and {token}") from None
         if isinstance(answer, errors.RepositoryNotFoundError) or status == 404:
@@ -29,6 +37,9 @@ def hub_errors(uri: str, revision: str | None, missing: Reason) -> Iterator[None
             raise Failure(
                 Reason.ACCESS_DENIED, f"the Hub denies access to {what}; check the name, and {token}"
             ) from None
+        if constants.HF_HUB_OFFLINE:
+            fix = "copy it into the cache with `hf download`, or to a store"
+            raise Failure(missing, f"HF_HUB_OFFLINE is set, and {what} is not at hand; {fix}") from None
         if isinstance(error, errors.HTTPError | errors.LocalEntryNotFoundError | ConnectionError):
             brief = str(error).partition("\n")[0]
             raise StoreUnavailable(f"cannot reach the Hub for {what}: {brief}") from None

@@ -17,6 +17,7 @@ from threading import Thread
 from typing import IO
 
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, MAX_NOTICES, Report, Stage, Task
+from lorakeet.uris import CACHE_VARIABLE
 from lorakeet_trainer.reporter import safe
 from lorakeet_trainer.signals import on_stop
 
@@ -92,7 +93,8 @@ class Launcher:
     def _last_activity(self) -> float:
         """When a worker last wrote anything: its report, or a download."""
         latest = 0.0
-        for root in {self._scratch, Path(os.environ.get("HF_HOME", self._scratch))}:
+        caches = (os.environ.get(name, self._scratch) for name in ("HF_HOME", "HF_HUB_CACHE", CACHE_VARIABLE))
+        for root in {self._scratch, *map(Path, caches)}:
             for path in root.rglob("*"):
                 with suppress(OSError):
                     latest = max(latest, path.stat().st_mtime)

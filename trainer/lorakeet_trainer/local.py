@@ -9,9 +9,10 @@ import torch
 from lorakeet.errors import Failure
 from lorakeet.job import FineTuneJob
 from lorakeet.operating import Resources
-from lorakeet.reports import EXIT_INTERRUPTED, Task, estimate_for
+from lorakeet.reports import EXIT_INTERRUPTED, Task, estimate_for, exports_of, success_message
 from lorakeet.status import Status, utc_now
 from lorakeet_trainer.check import check
+from lorakeet_trainer.export.stage import export
 from lorakeet_trainer.launcher import Launcher, Layout
 from lorakeet_trainer.reporter import Reporter
 from lorakeet_trainer.train.stage import train
@@ -56,12 +57,22 @@ def train_job(job: FineTuneJob, status: Status, processes: int | None = None) ->
         finally:
             reporter.report.record(status, job.metadata.name, job.spec.output.uri)
     if status.adapter:
-        status.enter("Succeeded", "Trained", f"The adapter is at {status.adapter.uri}", utc_now())
+        status.enter("Succeeded", "Trained", success_message(status), utc_now())
     else:
         step = status.checkpoint.step if status.checkpoint else 0
         paused = step >= (job.spec.pause_at_step or float("inf"))
         fix = "raise or remove pauseAtStep to go on" if paused else "run it again to go on"
         status.enter("Suspended", "Paused" if paused else "Interrupted", f"Saved at step {step}; {fix}", utc_now())
+
+
+def export_job(job: FineTuneJob, status: Status) -> None:
+    assert status.run_id
+    if not (exported := exports_of(job.spec.output, status.run_id)):
+        return
+    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+        export(job.spec, status.run_id, Reporter(), Path(scratch))
+    status.exported = exported
+    status.enter("Succeeded", "Exported", success_message(status), utc_now())
 
 
 def _launch(task: Task, processes: int, reporter: Reporter, scratch: Path) -> None:

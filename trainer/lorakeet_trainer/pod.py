@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import cast
 
 from lorakeet.base import quantity_value
 from lorakeet.reports import EXIT_INTERRUPTED, REPORT_PREFIX, TASK_VARIABLE, Report, Stage, Task
@@ -45,7 +46,7 @@ def run(stage: Stage, task: Task, scratch: Path, termination_log: Path) -> int:
             reported_at = time.monotonic()
             _log(launcher.report())
 
-    # The check reads rows without a pause for any heartbeat, and its network calls have time-outs of their own.
+    # The other stages work without a pause for any heartbeat, and their network calls have time-outs of their own.
     code, report = launcher.wait(report_on_time, spec.runtime.stall_seconds if stage == "train" else None)
     _log(report)
     if report.failure:
@@ -59,7 +60,7 @@ def main() -> None:
     # As a container's first process, this one would otherwise ignore SIGTERM.
     with on_stop(lambda: exit_now(EXIT_INTERRUPTED)):
         task = Task.model_validate_json(os.environ.pop(TASK_VARIABLE))
-        stage: Stage = "check" if sys.argv[1] == "check" else "train"
+        stage = cast(Stage, sys.argv[1])
         sys.exit(run(stage, task, Path(tempfile.mkdtemp(prefix="lorakeet-")), Path("/dev/termination-log")))
 
 

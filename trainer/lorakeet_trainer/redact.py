@@ -13,8 +13,8 @@ _SHORTEST_SECRET = 8  # a shorter value, such as "true", would blank out ordinar
 def redact(text: str) -> str:
     """Libraries and servers quote requests in their errors, so every outgoing text passes through here."""
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name.upper()):
-            text = text.replace(value, f"<{name}>")
+        if len(value.strip()) >= _SHORTEST_SECRET and _SECRET_NAME.search(name.upper()):
+            text = text.replace(value.strip(), f"<{name}>")
     return re.sub(r"(https?://)[^/\s@]+@", r"\1", without_query(text))
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, LocalStore, S3Store
 
 from lorakeet.errors import Failure, Reason
-from lorakeet.uris import PVC_ROOT, join_uri, split_uri
+from lorakeet.uris import PVC_ROOT, SecretRef, join_uri, split_uri
+from lorakeet_trainer.credentials import only_credentials_of, variables_of
 
 # How long a request is retried. The check should answer quickly; training should sit out an outage.
 SHORT_PATIENCE, LONG_PATIENCE = timedelta(seconds=12), timedelta(minutes=4)
@@ -60,11 +62,14 @@ def file_digest(path: Path) -> str:
 class Store:
     """`reason` is what the user is told when the place itself is wrong: a model, a data set or an output."""
 
-    def __init__(self, uri: str, reason: Reason, patience: timedelta = SHORT_PATIENCE) -> None:
+    def __init__(
+        self, uri: str, reason: Reason, patience: timedelta = SHORT_PATIENCE, secret: SecretRef | None = None
+    ) -> None:
         self.uri, self._reason = uri, reason
+        self._where = f"in the Secret {secret.name}" if secret and variables_of(secret) else "in a pod: pod.envFrom"
         self._scheme, bucket, prefix = split_uri(uri)
         self.local = local_path(uri)
-        with self._explained(""):
+        with self._explained(""), only_credentials_of(secret):
             if self.local:
                 # Rooted at the top, because the folder need not exist before the first write.
                 self._store: Any = LocalStore()
@@ -119,9 +124,13 @@ class Store:
             return self.local / path
         target = scratch / path
         target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as file:
-            file.writelines(self._chunks(path))
-        return target
+        draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}.part")  # so that a file that exists is whole
+        try:
+            with draft.open("wb") as file:
+                file.writelines(self._chunks(path))
+            return draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _chunks(self, path: str) -> Iterator[bytes]:
         with self._explained(path):
@@ -167,7 +176,7 @@ class Store:
         brief = text.partition("\n")[0].partition("<?xml")[0].strip(": ")
         if self.local:
             return Failure(self._reason, f"cannot use {uri}: {brief}; check the path, its owner and the free space")
-        fix = f"set {_CREDENTIALS[self._scheme]} (in a pod: pod.envFrom) or use workload identity"
+        fix = f"set {_CREDENTIALS[self._scheme]} ({self._where}) or use workload identity"
         if _TOKEN_REQUEST.search(text):
             return Failure(Reason.ACCESS_DENIED, f"no credentials for {uri}; {fix}")
         if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or _DENIED.search(

@@ -42,10 +42,16 @@ def _run(stage: str, task: Task, place: list[int], reporter: Reporter, scratch: 
         check(task.job, reporter, scratch)
         return 0
 
+    assert task.run_id
+    if stage == "export":
+        from lorakeet_trainer.export.stage import export
+
+        export(task.job.spec, task.run_id, reporter, scratch)
+        return 0
+
     from lorakeet_trainer.train.stage import require_devices, train
     from lorakeet_trainer.train.world import PeerLost, World
 
-    assert task.run_id
     require_devices(task.job.spec.resources.gpus, reporter)
     try:
         return 0 if train(task.job.spec, task.run_id, World(*place), reporter, scratch) else EXIT_INTERRUPTED

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from lorakeet_trainer.data.example import BadFile, BadRow
+from lorakeet_trainer.data.shapes import names_a_pair
 from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, folded
 
 _SEPARATORS = ",;\t|"
@@ -45,9 +46,13 @@ def csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> It
             yield line, _row(names, cells, separator)
 
 
-def _row(names: list[str], cells: list[str], separator: str) -> dict[str, str] | BadRow:
+def _span(names: list[str]) -> int:
     # Spreadsheets pad lines with empty cells, and pandas writes its index under an empty name on the left.
-    width = max(position for position, name in enumerate(names, start=1) if name)
+    return max(position for position, name in enumerate(names, start=1) if name)
+
+
+def _row(names: list[str], cells: list[str], separator: str) -> dict[str, str] | BadRow:
+    width = _span(names)
     if len(cells) < width or any(map(str.strip, cells[width:])):
         return BadRow(
             f"the row has {len(cells)} cells and the header has {width}; "
@@ -73,7 +78,8 @@ def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> _Hea
 
     plausible = [c for c in others if width(c) > 1 and _short_names(c[2])]
     if not usable:
-        return next(iter(plausible or others), None)
+        # A title with a comma in it is plausible too, and is often narrower than the table.
+        return max(plausible, key=lambda c: (names_a_pair(c[2]), _span(c[2])), default=next(iter(others), None))
     best = max(usable, key=width)
     if any(is_header([name]) for name in best[2] if name):
         # One word such as "Text" is a usable header, but it may be a cell below the real one, or a title above it.

@@ -34,6 +34,7 @@ class Pipeline:
         self._notify, self._batch = notify, batch
         self.skipped: Counter[str] = Counter()  # by cause
         self.truncated = 0
+        self.first_kind: str | None = None
         self._files: set[str] = set()  # those read so far
         self._first: dict[str, str] = {}  # where each cause was first met
 
@@ -107,7 +108,7 @@ class Pipeline:
 
     def _drafts(self, dataset: Dataset, reader: RowReader, encoder: Encoder) -> Iterator[tuple[str, Draft]]:
         structured = False
-        with closing(_raw_rows(dataset, reader, self._files)) as rows:
+        with closing(raw_rows(dataset, reader, self._files)) as rows:
             for where, row in itertools.islice(rows, dataset.limit):
                 try:
                     if isinstance(row, BadRow):
@@ -116,6 +117,7 @@ class Pipeline:
                     # A row with a misspelt key would otherwise be trained on its `text` column, unnoticed.
                     if example.kind == "text" and structured and len(row) > 1:
                         raise BadRow(f"the rows before have answers, and this one has only {', '.join(map(repr, row))}")
+                    self.first_kind = self.first_kind or example.kind
                     structured |= example.kind != "text"
                     yield where, encoder.draft(example)
                 except BadRow as error:
@@ -162,7 +164,7 @@ class Pipeline:
         return pieces
 
 
-def _raw_rows(dataset: Dataset, reader: RowReader, opened: set[str]) -> Generator[tuple[str, Any]]:
+def raw_rows(dataset: Dataset, reader: RowReader, opened: set[str]) -> Generator[tuple[str, Any]]:
     with tempfile.TemporaryDirectory() as listing:
         files = data_files(dataset, Path(listing))
     for file in files:

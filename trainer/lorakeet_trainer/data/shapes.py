@@ -51,9 +51,12 @@ class RowReader:
         self.unseen = set(self._named)  # fields whose named column no row has had so far
         self._recognise = lru_cache(maxsize=64)(self._recognise_afresh)
 
+    def shape_of(self, names: list[str]) -> str | None:
+        return self._recognise(tuple(names))[0]
+
     def is_header(self, names: list[str]) -> bool:
         if not self._template:
-            return self._recognise(tuple(names))[0] is not None
+            return self.shape_of(names) is not None
         wanted = {folded(name) for name in self._template.names - {WHOLE_ROW}}
         return bool(wanted & set(map(folded, names)))
 
@@ -101,7 +104,7 @@ class RowReader:
     def _notice_unused(self, row: Json, used: str) -> None:
         for name, value in row.items():
             rows = isinstance(value, list) and value and isinstance(value[0], dict)
-            if name != used and value and (rows or folded(name) in _LIKELY_COMPLETIONS):
+            if name != used and value and (rows or is_likely_answer(name)):
                 fix = "set `columns`, `template` or `jsonKey` to say what to train on"
                 self._notify("ColumnIgnored", f"only {used!r} is trained on, and not {name[:60]!r}; {fix}")
 
@@ -194,29 +197,44 @@ def _listed(row: Json) -> str:
     return f"the columns {', '.join(names)}" if names else "no columns"
 
 
-def _unrecognised(row: Json) -> str:
-    start = f"unrecognised row with {_listed(row)}"
-    texts = [name for name, value in row.items() if not isinstance(value, dict | list)]
-    tables = [name for name, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+def is_likely_answer(name: str) -> bool:
+    return folded(name) in _LIKELY_COMPLETIONS
+
+
+def names_a_pair(names: list[str]) -> bool:
+    return any(folded(name) in _LIKELY_PROMPTS for name in names) and any(map(is_likely_answer, names))
+
+
+def guess_columns(row: Json) -> dict[str, str]:
+    """What an unrecognised row's `columns` most likely are; nothing where its text is nested."""
+    texts, tables = [name for name, value in row.items() if not isinstance(value, dict | list)], _tables(row)
     if talks := [name for name in tables if row[name][0].keys() & {"role", "from"}]:
-        return f"{start}; add to the data set: columns: {{messages: {_yaml(talks[0])}}}"
-    if tables:
+        return {"messages": talks[0]}
+    if tables or len(texts) < 2:
+        return {"text": texts[0]} if texts and not tables else {}
+    by_folded = {folded(name): name for name in texts}
+    longest = sorted(sorted(texts, key=lambda name: -len(str(row[name])))[:2], key=texts.index)
+    completion = next((by_folded[name] for name in _LIKELY_COMPLETIONS if name in by_folded), None)
+    prompt = next((by_folded[name] for name in _LIKELY_PROMPTS if name in by_folded), None)
+    prompt = prompt or next(name for name in longest if name != completion)
+    return {"prompt": prompt, "completion": completion or next(name for name in reversed(longest) if name != prompt)}
+
+
+def _tables(row: Json) -> list[str]:
+    return [name for name, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+
+
+def _unrecognised(row: Json) -> str:
+    start, guess, tables = f"unrecognised row with {_listed(row)}", guess_columns(row), _tables(row)
+    if tables and not guess:
         nested = f"{{{{ {tables[0]}[0].{next(reversed(row[tables[0]][0]), 'name')} }}}}"
         return (
             f"{start}; if {tables[0]!r} holds the rows, add to the data set: jsonKey: {_yaml(tables[0])}; "
             f"if this is one row, pick its text with a `template`, as in {nested}"
         )
-    if len(texts) < 2:
-        guess = f"text: {_yaml(texts[0])}" if texts else "prompt: <column>, completion: <column>"
-    else:
-        by_folded = {folded(name): name for name in texts}
-        longest = sorted(sorted(texts, key=lambda name: -len(str(row[name])))[:2], key=texts.index)
-        completion = next((by_folded[name] for name in _LIKELY_COMPLETIONS if name in by_folded), None)
-        prompt = next((by_folded[name] for name in _LIKELY_PROMPTS if name in by_folded), None)
-        prompt = prompt or next(name for name in longest if name != completion)
-        completion = completion or next(name for name in reversed(longest) if name != prompt)
-        guess = f"prompt: {_yaml(prompt)}, completion: {_yaml(completion)}"
-    return f"{start}; say what they hold by adding to the data set: columns: {{{guess}}}"
+    columns = ", ".join(f"{field}: {_yaml(name)}" for field, name in guess.items())
+    fix = "add" if "messages" in guess else "say what they hold by adding"
+    return f"{start}; {fix} to the data set: columns: {{{columns or 'prompt: <column>, completion: <column>'}}}"
 
 
 def _yaml(name: str) -> str:

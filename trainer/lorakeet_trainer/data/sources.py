@@ -7,17 +7,16 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
-
-import huggingface_hub
 
 from lorakeet.data import Dataset, Format
 from lorakeet.errors import Failure, Reason
 from lorakeet.uris import join_uri, split_uri, without_query
 from lorakeet_trainer.data.layout import EXTENSIONS, choose_files, format_of, matching
-from lorakeet_trainer.hub import hub_errors
+from lorakeet_trainer.hub import hub_client, hub_errors
 from lorakeet_trainer.storage import Store, StoreUnavailable, local_path
 
 
@@ -82,25 +81,24 @@ def _split_glob(path: str) -> tuple[str, str]:
 
 
 def _store(dataset: Dataset) -> _Place:
+    opened = partial(Store, reason=Reason.INVALID_DATASET, secret=dataset.secret_ref)
     parent, slash, last = dataset.uri.rpartition("/")
     local = local_path(dataset.uri)
-    if local:
-        exact = local.is_file()
-    else:
-        exact = bool(last and split_uri(dataset.uri)[2]) and Store(parent, Reason.INVALID_DATASET).exists(last)
+    exact = local.is_file() if local else bool(last and split_uri(dataset.uri)[2]) and opened(parent).exists(last)
     if exact:
         folder, inside = parent + slash, last
     else:
         folder, inside = (dataset.uri, "") if local and local.is_dir() else _split_glob(dataset.uri)
-    store = Store(folder or ".", Reason.INVALID_DATASET)
+    store = opened(folder or ".")
     return _Place(store.uri, inside, lambda _: exact, lambda: [entry.path for entry in store.list()], store.fetch)
 
 
 def _hub(dataset: Dataset) -> _Place:
     parts = dataset.uri.removeprefix("hf://").removeprefix("datasets/").strip("/").split("/")
     repo, path = "/".join(parts[:2]), "/".join(parts[2:])
+    hub = hub_client(dataset.secret_ref)
     with hub_errors(dataset.uri, dataset.revision, Reason.INVALID_DATASET):
-        info = huggingface_hub.dataset_info(repo, revision=dataset.revision)
+        info = hub.dataset_info(repo, revision=dataset.revision)
     files = sorted(sibling.rfilename for sibling in info.siblings or [])
     folder, inside = ("", path) if path in files else _split_glob(path)
     prefix = f"{folder.rstrip('/')}/" if folder else ""
@@ -108,7 +106,7 @@ def _hub(dataset: Dataset) -> _Place:
     def fetch(name: str, scratch: Path) -> Path:
         with hub_errors(dataset.uri, dataset.revision, Reason.INVALID_DATASET):
             options = {"repo_type": "dataset", "revision": info.sha, "local_dir": scratch}
-            return Path(huggingface_hub.hf_hub_download(repo, prefix + name, **options))  # type: ignore[call-overload]
+            return Path(hub.hf_hub_download(repo, prefix + name, **options))  # type: ignore[call-overload]
 
     below = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
     return _Place(f"hf://{repo}/{prefix}", inside, below.__contains__, lambda: below, fetch)

@@ -1,6 +1,7 @@
-"""The loss of one micro-batch."""
+"""Runs the model: for the loss of one micro-batch, or to generate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -47,6 +48,19 @@ class Forward:
         self.model.train()
         self.loss_sum([np.array([0, 1 << TARGET_BIT], np.uint32)])
         return not torch.equal(before, torch.get_rng_state())
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """Packed attention keeps no cache, and compiling for one token at a time would not repay itself."""
+        self.model.eval()
+        with ExitStack() as stack:
+            if self.attention.packed:
+                self.model.set_attn_implementation("sdpa")
+                stack.callback(self.model.set_attn_implementation, self.attention.implementation)
+            if self.compiled:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32))
+            yield
 
     def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if index < self.recomputed and torch.is_grad_enabled():

@@ -3,16 +3,21 @@
 import hashlib
 import json
 import os
+import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-import huggingface_hub
+from filelock import FileLock
+from huggingface_hub import constants
 
 from lorakeet.base import digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import Pretrained
-from lorakeet_trainer.hub import hub_errors
-from lorakeet_trainer.storage import Store, file_digest
+from lorakeet.uris import CACHE_VARIABLE
+from lorakeet_trainer.hub import hub_client, hub_errors
+from lorakeet_trainer.storage import SHORT_PATIENCE, Store, file_digest
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
@@ -25,55 +30,89 @@ class Source:
     def __init__(
         self, spec: Pretrained, scratch: Path, required: str = "config.json", commit: str | None = None
     ) -> None:
-        self.uri, self.commit = spec.uri, None
+        self.uri, self.commit, self._scratch = spec.uri, None, scratch
         self._repo = spec.uri.removeprefix("hf://").strip("/") if spec.uri.startswith("hf://") else None
         if self._repo:
+            self._hub = hub_client(spec.secret_ref)
             patterns = [f"*{suffix}" for suffix in _SMALL]
             self.folder = self._snapshot(commit or spec.revision, patterns, ignore=["*/*"])
             self.commit = self.folder.name
             if not (self.folder / required).exists():
                 self._explain_absence(required)
         else:
-            self._store = Store(spec.uri, Reason.MODEL_NOT_FOUND)
+            self._store = Store(spec.uri, Reason.MODEL_NOT_FOUND, SHORT_PATIENCE, spec.secret_ref)
             self._entries = {entry.path: entry for entry in self._store.list()}
-            self.folder = self._store.local or scratch
+            self.folder = self._store.local or self._cache_folder() or scratch
             self.fetch([path for path in self._entries if "/" not in path and path.endswith(_SMALL)])
         if not (self.folder / required).exists():
             adapter = (self.folder / "adapter_config.json").exists()
             fix = "it is an adapter, which goes in lora.initFrom" if adapter else "give the folder that holds it"
             raise Failure(Reason.MODEL_NOT_FOUND, f"{spec.uri} has no {required}; {fix}")
 
+    def _cache_folder(self) -> Path | None:
+        """Named after the listing: a changed model is another entry, and only who may list a model finds it."""
+        if not (cache := os.environ.get(CACHE_VARIABLE)):
+            return None
+        files = [(entry.path, entry.size, entry.etag) for entry in self._entries.values() if "/" not in entry.path]
+        return Path(cache, digest([self.uri.rstrip("/"), files])[:24])
+
     def _snapshot(self, revision: str | None, patterns: list[str], ignore: list[str] | None = None) -> Path:
         assert self._repo
         with hub_errors(self.uri, revision, Reason.MODEL_NOT_FOUND):
             options = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ignore}
-            return Path(huggingface_hub.snapshot_download(self._repo, **options))  # type: ignore[call-overload]
+            return Path(self._hub.snapshot_download(self._repo, **options))  # type: ignore[call-overload]
 
     def _explain_absence(self, name: str) -> None:
         """Raises the Hub's own reason, such as a gate, if it has one."""
         assert self._repo
         with hub_errors(f"{self.uri}/{name}", None, Reason.MODEL_NOT_FOUND):
-            huggingface_hub.hf_hub_download(self._repo, name, revision=self.commit)
+            self._hub.hf_hub_download(self._repo, name, revision=self.commit)
 
     def has(self, name: str) -> bool:
         if not self._repo:
             return name in self._entries
+        if (self.folder / name).exists() or constants.HF_HUB_OFFLINE:
+            return (self.folder / name).exists()
         with hub_errors(self.uri, self.commit, Reason.MODEL_NOT_FOUND):
-            return (self.folder / name).exists() or huggingface_hub.file_exists(self._repo, name, revision=self.commit)
+            return self._hub.file_exists(self._repo, name, revision=self.commit)
 
     def fetch(self, names: list[str]) -> None:
         if self._repo:
             self._snapshot(self.commit, names)
         else:
             with ThreadPoolExecutor(8) as pool:
-                # Another rank of this node may have fetched them, and be reading them.
-                absent = [name for name in names if not (self.folder / name).exists()]
-                list(pool.map(lambda name: self._store.fetch(name, self.folder), absent))
+                list(pool.map(self._fetch_once, names))
+
+    def _fetch_once(self, name: str) -> None:
+        """Other ranks, and in the cache other jobs, may be fetching or reading the same file."""
+        path, shared = self.folder / name, self.folder != self._scratch
+        if not path.exists():
+            with FileLock(path.with_name(f"{path.name}.lock")) if shared and not self._store.local else nullcontext():
+                if not path.exists():
+                    for left in path.parent.glob(f"{path.name}.*.part") if shared else ():  # by a pod that was killed
+                        left.unlink(missing_ok=True)
+                    self._store.fetch(name, self.folder)
+
+    @contextmanager
+    def borrowed(self, name: str) -> Iterator[Path]:
+        """One file, which takes up no room afterwards unless it was here before."""
+        if (self.folder / name).exists():
+            yield self.folder / name
+            return
+        with tempfile.TemporaryDirectory(dir=self._scratch.parent) as folder:
+            if not self._repo:
+                yield self._store.fetch(name, Path(folder))
+                return
+            with hub_errors(self.uri, self.commit, Reason.MODEL_NOT_FOUND):
+                path = self._hub.hf_hub_download(self._repo, name, revision=self.commit, local_dir=folder)
+            yield Path(path)
 
     def weight_files(self) -> list[str]:
         if self.has(_WEIGHTS):
             return [_WEIGHTS]
         if not (self.folder / _INDEX).exists():
+            if self._repo and constants.HF_HUB_OFFLINE:
+                self._explain_absence(_WEIGHTS)
             # Other formats are pickles, which run code when they are loaded.
             message = f"{self.uri} has no safetensors weights; save the model again with `save_pretrained`"
             raise Failure(Reason.MODEL_NOT_FOUND, message)

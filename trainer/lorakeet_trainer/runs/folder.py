@@ -9,14 +9,14 @@ import os
 import uuid
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from pydantic import ValidationError
 
 from lorakeet.base import Json, Model
 from lorakeet.errors import Failure, Reason
 from lorakeet.status import DataCounts, Progress
-from lorakeet.uris import join_uri
+from lorakeet.uris import SecretRef, join_uri
 from lorakeet_trainer.storage import SHORT_PATIENCE, Store, file_digest, local_path
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 ADAPTER_FILE = "adapter/adapter_model.safetensors"
 METRICS = "metrics.jsonl"
+REPORT = "report.html"
 
 
 class Superseded(Exception):
@@ -35,6 +36,21 @@ class Stored(Model):
 
     def to_bytes(self) -> bytes:
         return json.dumps(self.dump(), indent=2, ensure_ascii=False).encode() + b"\n"
+
+    @classmethod
+    def parse(cls, content: bytes | None, uri: str) -> Self | None:
+        """None for a file that is absent or damaged."""
+        if content is None:
+            return None
+        try:
+            if (version := Stored.model_validate_json(content).format_version) > FORMAT_VERSION:
+                raise Failure(
+                    Reason.INVALID_SPEC, f"{uri} has format {version}, from a newer Lorakeet; upgrade this one"
+                )
+            return cls.model_validate_json(content)
+        except ValidationError:
+            log.warning("%s is damaged, and is ignored", uri)
+            return None
 
 
 class File(Model):
@@ -57,6 +73,7 @@ class Plan(Stored):
     trainable_parameters: int
     trained_rows: dict[int, list[int]]
     stop_ids: list[int]
+    row_kind: str | None = None  # of the first row, so that `lorakeet chat` can ask in the same form
 
 
 class Result(Stored):
@@ -81,8 +98,8 @@ class Result(Stored):
 S = TypeVar("S", bound=Stored)
 
 
-def check_output(uri: str, write: bool) -> None:
-    store = Store(uri, Reason.OUTPUT_NOT_WRITABLE)
+def check_output(uri: str, secret: SecretRef | None, write: bool) -> None:
+    store = Store(uri, Reason.OUTPUT_NOT_WRITABLE, secret=secret)
     if write:
         probe = f".lorakeet-probe-{uuid.uuid4().hex}"
         store.create(probe, b"")
@@ -98,25 +115,15 @@ def check_output(uri: str, write: bool) -> None:
 
 
 class RunFolder:
-    def __init__(self, output_uri: str, run_id: str, patience: timedelta = SHORT_PATIENCE) -> None:
+    def __init__(
+        self, output_uri: str, run_id: str, patience: timedelta = SHORT_PATIENCE, secret: SecretRef | None = None
+    ) -> None:
         self.run_id, self.attempt = run_id, 0
-        self._output = Store(output_uri, Reason.OUTPUT_NOT_WRITABLE, patience)
-        self.store = Store(join_uri(output_uri, run_id), Reason.OUTPUT_NOT_WRITABLE, patience)
+        self._output = Store(output_uri, Reason.OUTPUT_NOT_WRITABLE, patience, secret)
+        self.store = Store(join_uri(output_uri, run_id), Reason.OUTPUT_NOT_WRITABLE, patience, secret)
 
     def read(self, path: str, kind: type[S]) -> S | None:
-        """None for a file that is absent or damaged."""
-        if (content := self.store.read(path)) is None:
-            return None
-        try:
-            if (version := Stored.model_validate_json(content).format_version) > FORMAT_VERSION:
-                message = (
-                    f"{join_uri(self.store.uri, path)} has format {version}, from a newer Lorakeet; upgrade this one"
-                )
-                raise Failure(Reason.INVALID_SPEC, message)
-            return kind.model_validate_json(content)
-        except ValidationError:
-            log.warning("%s is damaged, and is ignored", join_uri(self.store.uri, path))
-            return None
+        return kind.parse(self.store.read(path), join_uri(self.store.uri, path))
 
     def store_plan(self, plan: Plan, token_files: list[Path]) -> None:
         if self.store.exists("run.json"):
@@ -158,9 +165,14 @@ class RunFolder:
         if not (result := self.read("run.json", Result)):
             return None
         sizes = {f"adapter/{entry.path}": entry.size for entry in self.store.list("adapter")}
-        # Not the model card, which people edit.
-        needed = {name: file for name, file in result.files.items() if name not in (METRICS, "adapter/README.md")}
+        needed = {name: file for name, file in result.files.items() if name.startswith("adapter/")}
+        needed.pop("adapter/README.md", None)  # the model card, which people edit
         return result if all(sizes.get(name) == file.size for name, file in needed.items()) else None
+
+    def fetch_adapter(self, scratch: Path) -> Path:
+        for entry in self.store.list("adapter"):
+            self.store.fetch(f"adapter/{entry.path}", scratch)
+        return (self.store.local or scratch) / "adapter"
 
     def commit_result(self, result: Result, local: Path) -> Result:
         """Two writers may both get here, and `adapter/` is shared. So each uploads to a place of its own, one wins a

@@ -15,6 +15,7 @@ from lorakeet.status import Progress
 from lorakeet_trainer.data.token_files import TokenFile
 from lorakeet_trainer.reporter import Reporter
 from lorakeet_trainer.runs.checkpoints import Checkpoints, Snapshot
+from lorakeet_trainer.tracking.feed import Feed
 from lorakeet_trainer.train.engine import Abandoned, Engine, StepResult
 from lorakeet_trainer.train.progress import display, progress_of
 from lorakeet_trainer.train.schedule import Schedule
@@ -77,7 +78,7 @@ class Loop:
         tensors = {f"{part}/{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
         return Snapshot(self.state.dump(), tensors, [dict(row) for row in self.metrics])
 
-    def run(self) -> bool:
+    def run(self, feed: Feed | None = None) -> bool:
         """True when training is complete; False when it stopped or paused, and saved."""
         state, total = self.state, self.schedule.total
         self._report()
@@ -86,6 +87,8 @@ class Loop:
                 stop = False
                 while True:
                     self._evaluate_if_due()
+                    if feed:
+                        feed.send(self.metrics)
                     patience = self._spec.evaluation.patience
                     if state.step == total or (patience and state.evaluations_since_best >= patience):
                         self._finish()

@@ -1,5 +1,6 @@
 """Shows how far training is: a bar on a terminal, plain lines elsewhere, and the report."""
 
+import itertools
 import logging
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from lorakeet_trainer.train.schedule import Schedule
 log = logging.getLogger(__name__)
 
 _RECENT_STEPS = 20
+_CURVE_POINTS = 40
 
 
 def progress_of(step: int, metrics: list[Json], schedule: Schedule) -> Progress:
@@ -33,8 +35,18 @@ def progress_of(step: int, metrics: list[Json], schedule: Schedule) -> Progress:
         progress.loss = round(recent[-1]["loss"], 4)
         progress.tokens_per_second = round(sum(row["tokens"] for row in recent) / seconds, 1)
         progress.seconds_remaining = round(seconds / len(recent) * (schedule.total - step))
+        progress.loss_curve = _curve(metrics)
         progress.time_left = short_duration(progress.seconds_remaining)
     return progress
+
+
+def _curve(metrics: list[Json]) -> str:
+    """Each point is the mean of a few steps at the end of its stretch, so that a long run costs no more."""
+    first = 0 if metrics[0]["step"] else 1
+    count = len(metrics) - first
+    edges = sorted({first + count * point // _CURVE_POINTS for point in range(_CURVE_POINTS + 1)})
+    stretches = (metrics[max(start, end - 8) : end] for start, end in itertools.pairwise(edges))
+    return " ".join(f"{sum(row['loss'] for row in rows) / len(rows):.3g}" for rows in stretches)
 
 
 class Display:

@@ -8,14 +8,17 @@ import safetensors.torch
 import yaml
 
 from lorakeet.base import Json
-from lorakeet.job import RECIPE_FIELDS, Spec
+from lorakeet.job import RECIPE_FIELDS, SECRET_REFS, Spec
+from lorakeet.reports import Notice
 from lorakeet.status import Progress, utc_now
 from lorakeet.uris import without_query
 from lorakeet_trainer.inputs import versions
 from lorakeet_trainer.model.lora import adapter_tensors
 from lorakeet_trainer.model.skeleton import auto_class
+from lorakeet_trainer.report.page import report_page
 from lorakeet_trainer.runs.checkpoints import metrics_file
-from lorakeet_trainer.runs.folder import ADAPTER_FILE, METRICS, File, Result, RunFolder
+from lorakeet_trainer.runs.folder import ADAPTER_FILE, METRICS, REPORT, File, Result, RunFolder
+from lorakeet_trainer.train.answers import Answer
 from lorakeet_trainer.train.assemble import Blueprint
 from lorakeet_trainer.usage import loading_code
 
@@ -26,6 +29,8 @@ def write_results(
     metrics: list[Json],
     progress: Progress,
     training: Json,
+    answers: list[Answer],
+    notices: list[Notice],
     run: RunFolder,
     folder: Path,
 ) -> Result:
@@ -46,6 +51,7 @@ def write_results(
     training |= {
         "modelClass": auto_class(inputs.config).__name__,
         "embeddingRows": inputs.vocabulary.size if blueprint.plan.trained_rows else None,
+        "rowKind": blueprint.plan.row_kind,
     }
     result = Result(
         run_id=run.run_id,
@@ -59,7 +65,9 @@ def write_results(
         progress=progress,
         files={},
     )
-    (adapter / "README.md").write_text(_model_card(result, inputs.source.public_name), encoding="utf-8")
+    recipe = yaml.safe_dump(recorded_recipe(blueprint.spec), sort_keys=False, allow_unicode=True)
+    (adapter / "README.md").write_text(_model_card(result, inputs.source.public_name, recipe), encoding="utf-8")
+    (folder / REPORT).write_text(report_page(result, metrics, answers, notices, recipe), encoding="utf-8")
     result.files = {
         path.relative_to(folder).as_posix(): File.of(path) for path in sorted(folder.rglob("*")) if path.is_file()
     }
@@ -78,7 +86,7 @@ def _write_generation_config(blueprint: Blueprint, adapter: Path) -> None:
 
 def _recorded_spec(spec: Spec) -> Json:
     """With defaults filled in. Not `pod`, whose variables may hold secrets, nor the query of a presigned address."""
-    recorded = spec.dump(exclude={"pod"})
+    recorded = spec.dump(exclude=SECRET_REFS | {"pod": True})
     for dataset in [*recorded["datasets"], *recorded["evaluation"]["datasets"]]:
         dataset["uri"] = without_query(dataset["uri"])
     for unused, used in (("epochs", "maxSteps"), ("warmupRatio", "warmupSteps")):
@@ -87,12 +95,16 @@ def _recorded_spec(spec: Spec) -> Json:
     return recorded
 
 
+def recorded_recipe(spec: Spec) -> Json:
+    return {name: section for name, section in _recorded_spec(spec).items() if name in RECIPE_FIELDS}
+
+
 def _indented(text: str) -> str:
     """A code block that nothing inside it can close."""
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
-def _model_card(result: Result, base: str) -> str:
+def _model_card(result: Result, base: str, recipe: str) -> str:
     front: Json = {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "lorakeet"]}
     if result.inputs["modelCommit"]:
         front["base_model"] = base
@@ -104,9 +116,6 @@ def _model_card(result: Result, base: str) -> str:
         "Evaluation loss": result.progress.eval_loss,
     }
     table = "\n".join(f"| {name} | {value} |" for name, value in figures.items() if value is not None)
-    recipe = yaml.safe_dump(
-        {k: v for k, v in result.spec.items() if k in RECIPE_FIELDS}, sort_keys=False, allow_unicode=True
-    )
     return (
         f"---\n{yaml.safe_dump(front)}---\n\n# {result.run_id}\n\nA LoRA adapter trained with Lorakeet.\n\n"
         f"| | |\n|---|---|\n{table}\n\n## Use\n\n{_indented(loading_code(result, 'path/to/this/folder'))}\n\n"

@@ -22,10 +22,12 @@ from lorakeet_trainer.runs.checkpoints import Checkpoints, Snapshot
 from lorakeet_trainer.runs.folder import Plan, RunFolder
 from lorakeet_trainer.signals import on_stop
 from lorakeet_trainer.storage import LONG_PATIENCE
+from lorakeet_trainer.tracking.feed import tracked
+from lorakeet_trainer.train.answers import Examiner
 from lorakeet_trainer.train.assemble import Blueprint, assemble, choose_placement
 from lorakeet_trainer.train.engine import CutTooLarge, Engine
 from lorakeet_trainer.train.loop import FIRST_LOSS_SCALE, Loop, State
-from lorakeet_trainer.train.results import write_results
+from lorakeet_trainer.train.results import recorded_recipe, write_results
 from lorakeet_trainer.train.world import PeerLost, World
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
     """
     log.info("%s", versions_line())
     log.info("device: %s", _describe(world))
-    run = RunFolder(spec.output.uri, run_id, LONG_PATIENCE)
+    run = RunFolder(spec.output.uri, run_id, LONG_PATIENCE, spec.output.secret_ref)
     own = scratch / f"rank-{world.local_rank}"
     own.mkdir()
     with reporter.waiting("waiting for the other pods") if world.nodes > 1 else nullcontext():
@@ -64,15 +66,17 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
         tokens = (run.store.local or scratch) / "tokens"
         data = TokenFile(tokens, "train"), TokenFile(tokens, "eval") if blueprint.plan.data.eval_examples else None
         loop = Loop(spec, engine, state, data, checkpoints, world, reporter)
+        examiner = Examiner(engine, data[1], sharded, own) if data[1] and (sharded or world.rank == 0) else None
         if snapshot:
             loop.restore(snapshot)
             del snapshot
         reporter.activity(f"training from step {state.step + 1}" if state.step else "training")
 
-        with on_stop(world.request_stop):
+        trackers = tracked(spec, recorded_recipe(spec), run, own, reporter.notify) if world.rank == 0 else nullcontext()
+        with on_stop(world.request_stop), trackers as feed:
             try:
                 with world.watching_peers():
-                    complete = loop.run()
+                    complete = loop.run(feed)
             except PeerLost:
                 loop.save_now()  # the first rank has all of the last finished step
                 raise
@@ -80,9 +84,15 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
                 run.store.write(learnt, json.dumps(asdict(error.cut)).encode())
                 loop.save_now()
                 return False
+            answers = []
+            if complete and examiner:
+                reporter.activity("answering held-out prompts for the report")
+                inputs = blueprint.inputs
+                answers = examiner.answers(inputs.vocabulary.tokenizer, blueprint.plan.stop_ids, inputs.max_length)
             if complete and world.rank == 0:
                 reporter.activity("storing the adapter")
-                assert reporter.report.progress
+                report = reporter.report
+                assert report.progress
                 how = {
                     "dtype": state.dtype,
                     "strategy": placement.strategy,
@@ -91,9 +101,19 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
                 }
                 how["bestStep"] = state.best_step
                 result = write_results(
-                    blueprint, forward.model, loop.metrics, reporter.report.progress, how, run, own / "result"
+                    blueprint,
+                    forward.model,
+                    loop.metrics,
+                    report.progress,
+                    how,
+                    answers,
+                    report.notices,
+                    run,
+                    own / "result",
                 )
-                reporter.report.adapter_sha256 = run.commit_result(result, own / "result").adapter_sha256
+                report.adapter_sha256 = run.commit_result(result, own / "result").adapter_sha256
+            if feed:
+                feed.end("finished" if complete else "stopped")
             # The first pod to end would make the Job stop the others, while the first rank may still be saving.
             world.barrier()
         return complete

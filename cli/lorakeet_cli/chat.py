@@ -1,0 +1,51 @@
+"""`lorakeet chat`: asks a finished run. Each line of standard input is a prompt."""
+
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from lorakeet import Failure, FineTuneJob
+from lorakeet_trainer.conversation import Conversation, find_run
+from lorakeet_trainer.redact import printable
+from lorakeet_trainer.signals import Interrupted
+
+
+def chat(job: FineTuneJob, arguments: Namespace, out: IO[str]) -> int:
+    run, result = find_run(job, arguments.run)
+    typing = sys.stdin.isatty() and not arguments.prompt
+    print(f"Loading {run.run_id}", file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+        conversation = Conversation(job, run, result, arguments.system, Path(scratch))
+
+        def answer(text: str) -> None:
+            try:
+                conversation.answer(text, arguments.max_tokens, arguments.temperature, show)
+            finally:
+                print(file=out, flush=True)
+
+        def show(piece: str) -> None:
+            print(printable(piece), end="", file=out, flush=True)
+
+        for text in _typed() if typing else [arguments.prompt] if arguments.prompt else sys.stdin:
+            if text.strip() == "/new":
+                conversation.forget()
+            elif text.strip():
+                try:
+                    answer(text.rstrip("\r\n"))
+                except (Failure, Interrupted) as error:  # Ctrl-C ends the answer, and not the chat
+                    if not typing:
+                        raise
+                    print(error, file=sys.stderr)
+    return 0
+
+
+def _typed() -> Iterator[str]:
+    print("Type a prompt. /new forgets the conversation, and Ctrl-D ends it.", file=sys.stderr)
+    with suppress(EOFError, Interrupted):
+        while (text := input("\n> ")).strip() not in ("/exit", "/quit"):
+            yield text
+    print(file=sys.stderr)

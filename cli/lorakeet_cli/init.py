@@ -1,0 +1,108 @@
+"""`lorakeet init`: writes a manifest for a model and a data set, and checks it."""
+
+import json
+import os
+import re
+import shlex
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+import yaml
+
+from lorakeet import Failure, FineTuneJob, Reason
+from lorakeet.base import Json
+from lorakeet.job import GROUP, KIND, VERSION
+from lorakeet.manifest import parse_job
+from lorakeet.uris import split_uri, without_query
+from lorakeet_cli.paths import with_absolute_paths
+from lorakeet_trainer.check import check
+from lorakeet_trainer.redact import printable
+from lorakeet_trainer.reporter import Reporter
+from lorakeet_trainer.starter import propose_columns, propose_settings
+
+_COMMENTS = {
+    "datasets": "`lorakeet preview` shows what is trained. In a cluster, give s3:// or pvc:// for paths.",
+    "evaluation": "Held out, for the evaluation loss and the answers in report.html.",
+    "training": "A start for this much data. Lower the epochs or the rate if the evaluation loss turns upward.",
+    "resources": "In a cluster only: `lorakeet run` uses this machine's GPUs.",
+    "output": "Add `merge: true` for a model that needs no adapter.",
+}
+
+
+def init(arguments: Namespace, out: IO[str]) -> int:
+    file: Path = arguments.file
+    if os.path.lexists(file):
+        raise Failure(Reason.INVALID_SPEC, f"{file} exists already; remove it, or name another with --file")
+    if not (folder := file.absolute().parent).is_dir():
+        raise Failure(Reason.INVALID_SPEC, f"there is no folder {file.parent}; create it first")
+    name = arguments.name or _name_from(arguments.data)
+    dataset: Json = {"uri": _place(arguments.data, folder)}
+    spec: Json = {
+        "model": {"uri": _place(arguments.model, folder, hub=True)},
+        "datasets": [dataset],
+        "resources": {"gpus": min(torch.cuda.device_count(), 1)},
+        "output": {"uri": _place(arguments.output, folder) if arguments.output else f"output/{name}"},
+    }
+    document = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": {"name": name}, "spec": spec}
+
+    def job() -> FineTuneJob:
+        return with_absolute_paths(parse_job(document), folder)
+
+    named = {field: column for field in ("prompt", "completion") if (column := getattr(arguments, field))}
+    if columns := named or propose_columns(job().spec.datasets[0]):
+        dataset["columns"] = columns
+    reporter = Reporter()
+    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+        check(job(), reporter, Path(scratch), write=False)
+    data, footprint = reporter.report.data, reporter.report.footprint
+    assert data and footprint
+    for section, fields in propose_settings(data.examples, footprint).items():
+        spec[section] = spec.get(section, {}) | fields
+    try:
+        with file.open("x", encoding="utf-8") as stream:
+            stream.write(_commented(document))
+    except OSError as error:
+        raise Failure(Reason.INVALID_SPEC, f"cannot write {file}: {error.strerror}") from None
+
+    print(f"Wrote {file}, for {data.examples:,} examples.", file=out)
+    if columns and not named:
+        read = " and ".join(
+            f"the {field} from {json.dumps(column, ensure_ascii=False)}" for field, column in columns.items()
+        )
+        print(printable(f"It takes {read}; change `columns` there if that is wrong."), file=out)
+    shown = shlex.quote(str(file))
+    for command, purpose in (("preview", "see what is trained"), ("run", "train"), ("chat", "try the result")):
+        print(f"  lorakeet {f'{command} {shown}':{len(shown) + 10}}# {purpose}", file=out)
+    return 0
+
+
+def _name_from(data: str) -> str:
+    stem = Path(without_query(data)).name.partition(".")[0]
+    return re.sub(r"[^a-z0-9]+", "-", stem.lower())[:63].strip("-") or "job"
+
+
+def _place(given: str, folder: Path, hub: bool = False) -> str:
+    """A path is typed from here, and read from the manifest's folder."""
+    path = Path(given).expanduser()
+    if page := re.fullmatch(r"https://huggingface\.co/((?:datasets/)?[^/]+/[^/?#]+)/?", given):
+        return f"hf://{page[1]}"
+    if split_uri(given)[0]:
+        return given
+    if hub and not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given):
+        return f"hf://{given}"
+    relative = str(path) if path.is_absolute() else os.path.relpath(path.absolute(), folder)
+    return f"./{relative}" if ":" in relative.partition("/")[0] else relative
+
+
+def _commented(document: Json) -> str:
+    def text(node: Any) -> str:
+        return yaml.safe_dump(node, sort_keys=False, allow_unicode=True, width=1000)
+
+    lines = text({key: value for key, value in document.items() if key != "spec"}) + "spec:\n"
+    for section in (name for name in ("model", *_COMMENTS) if name in document["spec"]):
+        lines += f"  # {_COMMENTS[section]}\n" if section in _COMMENTS else ""
+        lines += text({"spec": {section: document["spec"][section]}}).removeprefix("spec:\n")
+    return lines

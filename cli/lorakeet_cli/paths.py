@@ -1,0 +1,21 @@
+"""In a manifest that the command line reads, paths are relative to the manifest."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from lorakeet import FineTuneJob
+from lorakeet.manifest import parse_job
+from lorakeet.uris import split_uri
+
+
+def with_absolute_paths(job: FineTuneJob, folder: Path) -> FineTuneJob:
+    def resolve(node: Any) -> None:
+        for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+            resolve(child)
+        if isinstance(node, dict) and "uri" in node and not split_uri(node["uri"])[0]:
+            node["uri"] = os.path.normpath(folder / os.path.expanduser(node["uri"]))  # noqa: PTH111
+
+    document = job.dump(exclude_unset=True)
+    resolve([section for name, section in document["spec"].items() if name not in ("pod", "helperPods")])
+    return parse_job(document)

@@ -1,0 +1,131 @@
+"""`lorakeet watch`: follows a job in a cluster. It asks through kubectl, which knows every way to sign in."""
+
+import json
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from argparse import Namespace
+
+from lorakeet import Status
+from lorakeet.base import Json
+from lorakeet.errors import WRONG_INPUT
+from lorakeet.job import GROUP, PLURAL, REQUESTED_AT
+from lorakeet.reports import EXIT_INTERRUPTED
+from lorakeet.status import Progress
+from lorakeet_trainer.redact import printable
+
+_POLL_SECONDS = 2
+_OUTAGE_SECONDS = 300
+_CURVE_ROWS = 6
+_LEVELS = " ▁▂▃▄▅▆▇█"
+
+
+class _Unavailable(Exception):
+    pass
+
+
+def watch(arguments: Namespace) -> int:
+    if not shutil.which("kubectl"):
+        print("error: this command needs kubectl on the PATH", file=sys.stderr)
+        return 1
+    screen, seen_at = _Screen(), None
+    try:
+        while True:
+            try:
+                resource, seen_at = _fetch(arguments), time.monotonic()
+            except _Unavailable as error:
+                if (gone := "(NotFound)" in str(error)) or not seen_at or time.monotonic() - seen_at > _OUTAGE_SECONDS:
+                    hint = "; check the name, and give its namespace with -n" if gone and not seen_at else ""
+                    print(f"error: {printable(str(error))}{hint}", file=sys.stderr)
+                    return 2 if hint else 1
+                screen.show([f"The cluster does not answer; trying again: {error}"], "outage")
+            else:
+                status = Status.model_validate(resource.get("status") or {})
+                if not _is_current(resource, status):
+                    screen.show([f"{arguments.name}: waiting for the operator"], "waiting")
+                elif (code := _show(screen, arguments.name, status)) is not None:
+                    if arguments.json:
+                        print(json.dumps(status.dump(exclude={"ledger"})))
+                    return code
+            time.sleep(_POLL_SECONDS)
+    except KeyboardInterrupt:
+        print("\nStopped watching; the job goes on.", file=sys.stderr)
+        return 1
+
+
+def _fetch(arguments: Namespace) -> Json:
+    flags = [f"--{flag}={value}" for flag in ("namespace", "context") if (value := getattr(arguments, flag))]
+    name = arguments.name.rpartition("/")[2]  # as in ftj/NAME
+    command = ["kubectl", "get", f"{PLURAL}.{GROUP}/{name}", "--output=json", "--request-timeout=30s", *flags]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
+    if done.returncode:
+        raise _Unavailable(done.stderr.strip().rpartition("\n")[2].removeprefix("error: "))
+    return json.loads(done.stdout)
+
+
+def _is_current(resource: Json, status: Status) -> bool:
+    """Right after an edit, the status still has the outcome from before it."""
+    metadata = resource["metadata"]
+    asked = metadata["generation"], metadata.get("annotations", {}).get(REQUESTED_AT)
+    return asked == (status.observed_generation, status.last_handled_requested_at)
+
+
+def _show(screen: "_Screen", name: str, status: Status) -> int | None:
+    """The exit status, once the job has an outcome."""
+    ready, progress = status.ready, status.progress if status.phase != "Checking" else None
+    assert ready
+    state = f"{status.phase}{'' if ready.reason == status.phase else f' ({ready.reason})'}"
+    lines, figures = [f"{name}: {state}: {ready.message}"], _figures(progress) if progress else ""
+    ended = status.phase in ("Succeeded", "Failed", "Suspended")
+    if progress:
+        done = 24 * progress.step // max(progress.total_steps, 1)
+        lines.append(f"{'█' * done}{'░' * (24 - done)} {figures}")
+        lines += curve(progress.loss_curve or "") if ended or screen.live else []
+    screen.show(lines, (state, ready.message, progress and progress.percent))
+    if status.phase == "Failed":
+        return 2 if ready.reason in WRONG_INPUT else 1
+    return {"Succeeded": 0, "Suspended": EXIT_INTERRUPTED}.get(status.phase or "")
+
+
+def _figures(progress: Progress) -> str:
+    parts = {
+        "{}": progress.summary,
+        "loss {:.4f}": progress.loss,
+        "eval {:.4f}": progress.eval_loss,
+        "{:,.0f} tokens/s": progress.tokens_per_second,
+        "{} left": progress.time_left,
+    }
+    return "  ".join(form.format(value) for form, value in parts.items() if value is not None)
+
+
+def curve(numbers: str) -> list[str]:
+    if len(losses := [float(word) for word in numbers.split()]) < 2:
+        return []
+    low, high, steps = min(losses), max(losses), len(_LEVELS) - 1
+    heights = [1 + round((loss - low) / (high - low or 1) * (_CURVE_ROWS * steps - 1)) for loss in losses]
+    labels = {_CURVE_ROWS - 1: f"{high:.3g}", 0: f"{low:.3g}"}
+    return [
+        f"{labels.get(row, ''):>8} │" + "".join(_LEVELS[min(max(height - row * steps, 0), steps)] for height in heights)
+        for row in reversed(range(_CURVE_ROWS))
+    ]
+
+
+class _Screen:
+    """Redraws in place on a terminal. Elsewhere it adds lines, and only for news."""
+
+    def __init__(self) -> None:
+        self.live, self._height = sys.stderr.isatty(), 0
+        self._news: object = None
+
+    def show(self, lines: list[str], news: object) -> None:
+        lines = printable("\n".join(lines)).split("\n")
+        if self.live:
+            width = shutil.get_terminal_size().columns - 1
+            lines = [part for line in lines for part in ([line] if len(line) <= width else textwrap.wrap(line, width))]
+            sys.stderr.write(f"\033[{self._height}F\033[J" if self._height else "")
+            self._height = len(lines)
+        if self.live or news != self._news:
+            print(*lines, sep="\n", file=sys.stderr, flush=True)
+        self._news = news

@@ -1,0 +1,55 @@
+import io
+
+import pytest
+
+from tests.support.project import jsonl
+
+ANSWERS = {"red": "bird sings", "green tree": "small seed", "loud": "no"}
+TRAINING = {"training": {"maxSteps": 60, "learningRate": 0.02}, "lora": {"rank": 8}}
+
+
+def turns(*texts):
+    return {"messages": [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(texts)]}
+
+
+def chat(project, monkeypatch, *lines):
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    ran = project.cli("chat", project.folder / "job.yaml", "--max-tokens", 8)
+    assert ran.code == 0, ran.log
+    return [line.strip() for line in ran.out.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("templated", "row", "spec"),
+    [
+        (True, lambda a, b: {"prompt": a, "completion": b}, {}),
+        (False, lambda a, b: {"prompt": a, "completion": b}, {"tokenizer": {"eosToken": "<stop>"}}),
+        (False, lambda a, b: {"instruction": a, "output": b}, {}),
+        (False, lambda a, b: {"text": f"{a}\nAnswer: {b}"}, {"data": {"responseMarker": "\nAnswer:"}}),
+    ],
+    ids=["chat template", "plain with a new stop", "instruction", "marked text"],
+)
+def test_a_prompt_is_asked_in_the_form_that_was_trained(project, monkeypatch, templated, row, spec):
+    project.write("rows.jsonl", jsonl(row(*pair) for pair in ANSWERS.items()))
+    project.run(base=project.models(chat=templated), **spec, **TRAINING)
+    assert chat(project, monkeypatch, "\n/new\n\n".join(ANSWERS)) == list(ANSWERS.values())
+
+
+def test_it_remembers_the_conversation_until_told_to_forget(project, monkeypatch):
+    project.write("rows.jsonl", jsonl([turns("red", "bird", "loud", "yes"), turns("loud", "no")]))
+    project.run(**TRAINING)
+    project.manifest(lora={"rank": 2})  # an edit that has not been run
+    assert chat(project, monkeypatch, "red", "loud", "/new", "loud") == ["bird", "yes", "no"]
+    assert project.cli("chat", project.folder / "job.yaml", "-p", "loud").out == "no\n"
+
+
+def test_errors_name_their_fix(project):
+    def refusal(*flags):
+        ran = project.cli("chat", project.folder / "job.yaml", "-p", "red " * 600, *flags)
+        assert ran.code == 2 and "Traceback" not in ran.log
+        return ran.log
+
+    project.manifest()
+    assert "run it first" in refusal()
+    project.run()
+    assert "no finished run at" in refusal("--run", "job-00000000") and "shorten it" in refusal()

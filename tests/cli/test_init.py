@@ -1,0 +1,68 @@
+import csv
+import io
+
+import pytest
+
+from lorakeet import load_manifest
+from tests.support.hub import files_of, hub
+from tests.support.models import rows
+
+PAIRS = [(row["prompt"], row["completion"]) for row in rows(12)]
+
+
+def table(header, lines=PAIRS, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows([header, *lines])
+    return text.getvalue()
+
+
+@pytest.fixture(autouse=True)
+def here(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+
+
+def trained(project, file="job.yaml"):
+    return project.cli("preview", file, "--json", "-n", 99).out
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        (table(["Question", "Answer"]), []),
+        ("\ufeff" + table(["ID", "Frage", "Antwort"], [(n, *pair) for n, pair in enumerate(PAIRS)], delimiter=";"), []),
+        (table(["reply", "text"], [pair[::-1] for pair in PAIRS]), []),
+        ("Support questions, March\n\n" + table(["question", "answer"]) + ",\n", []),
+        ("Export,2026-03-01\n" + table(["question", "answer"]), []),
+        ("Stand,März\n" + table(["", "Frage", "Antwort"], [(n, *pair) for n, pair in enumerate(PAIRS)]), []),
+        (table(["b", "a"], [pair[::-1] for pair in PAIRS]), ["--prompt", "a", "--completion", "b"]),
+    ],
+    ids=["question", "german", "text and reply", "title", "title in two cells", "narrow title", "named"],
+)
+def test_a_csv_as_people_save_it_trains_what_a_clean_one_does(project, content, flags):
+    project.write("clean.csv", table(["prompt", "completion"]))
+    project.write("My FAQ (v2).csv", content)
+    assert project.cli("init", project.models(), "clean.csv", "-f", "clean.yaml").code == 0
+    ran = project.cli("init", project.models(), "My FAQ (v2).csv", *flags)
+    assert ran.code == 0 and "for 12 examples" in ran.out, ran.log
+    assert trained(project) == trained(project, "clean.yaml") != ""
+    assert load_manifest(project.folder / "job.yaml").metadata.name == "my-faq-v2"
+
+
+def test_a_hub_name_and_a_manifest_in_another_folder(project):
+    project.write("jobs/keep", "")
+    with hub(project.folder / "hub", {"org/model": {"main": files_of(project.models())}}):
+        assert project.cli("init", "org/model", "rows.jsonl", "-f", "jobs/a.yaml", "--output", "runs").code == 0
+        assert project.cli("run", "jobs/a.yaml", "--json").adapter.parents[1] == project.folder / "runs"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["absent.csv"], "absent.csv"),
+        (["rows.jsonl", "-f", "rows.jsonl"], "exists already"),
+        (["rows.jsonl", "--name", "My Job"], "lower-case"),
+        (["rows.jsonl", "--prompt", "typo", "--completion", "completion"], "'typo'"),
+    ],
+)
+def test_an_error_writes_nothing(project, arguments, cause):
+    before, ran = files_of(project.folder), project.cli("init", project.models(), *arguments)
+    assert ran.code == 2 and cause in ran.log and "Traceback" not in ran.log and files_of(project.folder) == before

@@ -1,0 +1,137 @@
+"""Writes the base model with the adapter folded in, a shard at a time."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from lorakeet.base import Json
+from lorakeet.errors import Failure, Reason
+from lorakeet.memory import MERGED_SHARD_BYTES
+from lorakeet.recipe import BaseModelSpec
+from lorakeet_trainer.export.fold import Changes
+from lorakeet_trainer.model.skeleton import build_skeleton, load_config
+from lorakeet_trainer.model.source import Source
+from lorakeet_trainer.runs.folder import Result
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def merged_files(
+    spec: BaseModelSpec, source: Source, result: Result, adapter: Path, folder: Path, tell: Callable[[str], None]
+) -> Iterator[Path]:
+    """Each file is in `folder` when it is yielded, and may be removed then. `config.json` comes last."""
+    config = load_config(source.folder, spec)
+    skeleton = build_skeleton(config, spec)
+    changes = Changes(adapter, skeleton, result.training.get("embeddingRows"))
+    stated = config.dtype if config.dtype in _HALVES else None
+    dtype = stated or (torch.float16 if result.training["dtype"] == "float16" else torch.bfloat16)
+
+    def narrowed(tensor: Tensor) -> Tensor:
+        # Some 16-bit models keep their norms or decay rates in float32 on purpose.
+        keep = not tensor.is_floating_point() or (stated and tensor.ndim < 2)
+        return (tensor if keep else tensor.to(dtype)).contiguous()
+
+    yield from _shards(((key, narrowed(tensor)) for key, tensor in _tensors(source, skeleton, changes, tell)), folder)
+    if changes.pending:
+        problem = f"{spec.uri} stores {min(changes.pending)} in another form, which cannot be merged a shard at a time"
+        raise Failure(Reason.INVALID_SPEC, f"{problem}; serve the adapter, or merge with peft's `merge_and_unload`")
+    # The tokenizer comes from the adapter alone: the base's files would bring its special tokens back.
+    copied = [path for path in adapter.iterdir() if not path.name.startswith(("adapter_", "README"))]
+    for path in [*source.folder.glob("*processor_config.json"), *source.folder.glob("*.py"), *copied]:
+        if path.is_file():
+            yield Path(shutil.copyfile(path, folder / path.name))
+    (folder / "README.md").write_text(_model_card(result, source), encoding="utf-8")
+    yield folder / "README.md"
+    yield _write_json(folder / "config.json", _settings(source, config, result, changes, dtype))
+
+
+def _tensors(
+    source: Source, skeleton: Any, changes: Changes, tell: Callable[[str], None]
+) -> Iterator[tuple[str, Tensor]]:
+    """Under the base's own names, which are the ones that servers know."""
+    known, conversions = skeleton.state_dict(), get_model_conversion_mapping(skeleton)
+    renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
+    converters = [one for one in conversions if isinstance(one, WeightConverter)]
+    files, shared_written = source.weight_files(), False
+    for number, file in enumerate(files, start=1):
+        tell(f"merging file {number} of {len(files)}")
+        with source.borrowed(file) as path:
+            with safe_open(path, "pt") as opened:
+                keys = opened.offset_keys()
+            for key in keys:
+                name, converted = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, known)
+                name = key if converted or name not in known else name
+                # Opened for each tensor, so that the pages read go when it goes: a file may hold the whole model.
+                with safe_open(path, "pt") as opened:
+                    tensor = opened.get_tensor(key)
+                if not changes.is_shared(name):
+                    yield key, changes.applied(name, tensor)
+                elif not shared_written:
+                    shared_written = True
+                    for end in (changes.embedding, changes.head) if changes.unties else (name,):
+                        yield key if end == name else end, changes.applied(end, tensor)
+
+
+def _shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Path]:
+    """A shard's name has no total in it, which is not known until the last one."""
+    shard: dict[str, Tensor] = {}
+    places: dict[str, str] = {}
+    size = total = 0
+
+    def write(name: str) -> Path:
+        safetensors.torch.save_file(shard, folder / name, {"format": "pt"})
+        places.update(dict.fromkeys(shard, name))
+        shard.clear()
+        return folder / name
+
+    def next_name() -> str:
+        return f"model-{len(set(places.values())) + 1:05}.safetensors"
+
+    for key, tensor in tensors:
+        if shard and size + tensor.nbytes > MERGED_SHARD_BYTES:
+            yield write(next_name())
+            size = 0
+        shard[key], size, total = tensor, size + tensor.nbytes, total + tensor.nbytes
+    if not places:
+        yield write("model.safetensors")
+    else:
+        yield write(next_name())
+        yield _write_json(
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places}
+        )
+
+
+def _settings(source: Source, config: Any, result: Result, changes: Changes, dtype: torch.dtype) -> Json:
+    """The base's own file, edited: one that this transformers wrote could be misread by a server's older one."""
+    settings = json.loads((source.folder / "config.json").read_bytes())
+    text, name = settings.get("text_config", settings), str(dtype).removeprefix("torch.")
+    for part in (settings, *(value for value in settings.values() if isinstance(value, dict))):
+        part.update({key: name for key in ("dtype", "torch_dtype") if key in part or part is settings})
+    if rows := result.training.get("embeddingRows"):
+        text[config.get_text_config().attribute_map.get("vocab_size", "vocab_size")] = rows
+    if changes.unties:
+        settings["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+    return settings
+
+
+def _write_json(path: Path, content: Json) -> Path:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+    return path
+
+
+def _model_card(result: Result, source: Source) -> str:
+    base = f"base_model: {json.dumps(source.public_name)}\n" if source.commit else ""
+    return (
+        f"---\n{base}library_name: transformers\npipeline_tag: text-generation\ntags: [lorakeet]\n---\n\n"
+        f"# {result.run_id}\n\nA model with a LoRA adapter merged in, trained with Lorakeet. "
+        f"Load it with `{result.training['modelClass']}.from_pretrained`. The base model's licence applies.\n"
+    )

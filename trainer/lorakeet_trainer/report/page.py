@@ -1,0 +1,56 @@
+"""Builds `report.html`: one file, with no script and nothing to fetch."""
+
+from importlib import resources
+
+import jinja2
+
+from lorakeet.base import Json
+from lorakeet.reports import Notice
+from lorakeet.status import short_duration
+from lorakeet_trainer.report import plots
+from lorakeet_trainer.runs.folder import Result
+from lorakeet_trainer.train.answers import Answer
+
+
+def report_page(result: Result, metrics: list[Json], answers: list[Answer], notices: list[Notice], recipe: str) -> str:
+    steps = [row for row in metrics if row["step"]]
+    evaluations = [(row["step"], row["evalLoss"]) for row in metrics if "evalLoss" in row]
+    series = {
+        "Training loss": [(row["step"], row["loss"]) for row in steps],
+        "Evaluation loss": evaluations,
+        "Learning rate": [(row["step"], row["learningRate"]) for row in steps],
+        "Tokens a second": [(row["step"], row["tokens"] / row["seconds"]) for row in steps],
+    }
+    seconds, data, progress = sum(row["seconds"] for row in steps), result.data, result.progress
+    figures = {
+        "Evaluation loss": evaluations and f"{evaluations[0][1]:.3f} → {progress.eval_loss:.3f}",
+        "Training loss": f"{steps[0]['loss']:.3f} → {steps[-1]['loss']:.3f}",
+        "Steps": f"{progress.step:,}"
+        + (f" of {progress.total_steps:,}" if progress.step < progress.total_steps else ""),
+        "Time in steps": short_duration(round(seconds)),
+        "Tokens a second": f"{sum(row['tokens'] for row in steps) / seconds:,.0f}",
+    }
+    counts = {
+        "Training examples": data.examples,
+        "Their tokens": data.tokens,
+        "Of those, trained on": data.target_tokens,
+        "Held-out examples": data.eval_examples or 0,
+        "Rows truncated": data.truncated,
+        "Rows skipped": data.skipped,
+    }
+    best, kept = result.training.get("bestStep"), result.spec["evaluation"]["keepBest"]
+    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    return jinja2.Template(source, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
+        result=result,
+        figures={name: value for name, value in figures.items() if value},
+        plots=[
+            plots.plot(name, values, progress.step, "loss" not in name) for name, values in series.items() if values
+        ],
+        frame=plots,
+        best=best if best != progress.step else None,
+        kept=kept,
+        counts=counts,
+        answers=answers,
+        notices=notices,
+        recipe=recipe,
+    )

@@ -1,0 +1,122 @@
+"""Opens and ends a run in each tracker, through accelerate. Every attempt at a Lorakeet run joins the same one."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
+
+from lorakeet.base import Json
+from lorakeet.errors import Reason
+from lorakeet.uris import join_uri
+from lorakeet_trainer.storage import Store
+from lorakeet_trainer.tracking.feed import Heading, Outcome
+
+_UPLOAD_SECONDS = 30
+
+
+class Client(ABC):
+    tracker: Any
+    next_step = 0  # the first that the tracker lacks
+
+    def __init__(self, heading: Heading, scratch: Path) -> None:
+        self.heading, self.scratch, output = heading, scratch, heading.output
+        self.store = Store(join_uri(output.uri, heading.run_id), Reason.OUTPUT_NOT_WRITABLE, secret=output.secret_ref)
+
+    @abstractmethod
+    def open(self) -> None:
+        """May be called again after a failure."""
+
+    def log(self, values: Json, step: int) -> None:
+        self.tracker.log(values, step=step)
+
+    @abstractmethod
+    def end(self, outcome: Outcome) -> None: ...
+
+
+class Wandb(Client):
+    def open(self) -> None:
+        import wandb
+
+        wanted = self.heading.tracking.wandb
+        assert wanted
+        self.tracker = WandBTracker(
+            wanted.project or os.environ.get("WANDB_PROJECT", "lorakeet"),
+            entity=wanted.entity,
+            name=wanted.run_name or self.heading.run_id,
+            id=self.heading.key,
+            resume="allow",
+            dir=os.environ.get("WANDB_DIR", self.scratch),
+            config=self.heading.parameters,
+            # These would describe this process, and not the trainer.
+            settings=wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True),
+        )
+        self.tracker.start()
+        self.next_step = self.tracker.run.step
+
+    def end(self, outcome: Outcome) -> None:
+        offline = self.tracker.run.offline
+        if outcome == "stopped":
+            self.tracker.run.mark_preempting()
+        self.tracker.run.finish(exit_code=0 if outcome == "finished" else 1)
+        for path in self.scratch.glob("wandb/offline-run-*/*.wandb") if offline else ():
+            self.store.write(f"wandb/{path.name}", path)
+
+
+class Mlflow(Client):
+    def open(self) -> None:
+        import mlflow
+
+        wanted = self.heading.tracking.mlflow
+        assert wanted
+        if not (server := wanted.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")):
+            raise ValueError("set tracking.mlflow.trackingUri or MLFLOW_TRACKING_URI")
+        mlflow.set_tracking_uri(server)
+        name = wanted.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "lorakeet")
+        client, experiment = mlflow.MlflowClient(), mlflow.set_experiment(name).experiment_id
+        # Not the tracker's `start`, which puts the experiment's name into a query unquoted.
+        if not (run := mlflow.active_run()):
+            earlier = client.search_runs([experiment], f"tags.`lorakeet.key` = '{self.heading.key}'")
+            run = mlflow.start_run(
+                run_id=earlier[0].info.run_id if earlier else None,
+                run_name=wanted.run_name or self.heading.run_id,
+                tags={"lorakeet.key": self.heading.key, "lorakeet.runId": self.heading.run_id},
+            )
+        self.tracker = MLflowTracker(name)
+        if not run.data.params:  # MLflow refuses to change one, and a moved file changes the spec and not the run
+            self.tracker.store_init_configuration(self.heading.parameters)
+        history = [client.get_metric_history(run.info.run_id, key) for key in ("train/loss", "eval/loss")]
+        self.next_step = max((metric.step + 1 for metrics in history for metric in metrics), default=0)
+
+    def end(self, outcome: Outcome) -> None:
+        import mlflow
+
+        mlflow.end_run({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome])
+
+
+class Tensorboard(Client):
+    _uploaded_at = 0.0
+
+    def open(self) -> None:
+        # Each attempt's file has the whole history, and tells TensorBoard to forget the earlier files'.
+        self.tracker = TensorBoardTracker("tensorboard", self.store.local or self.scratch, purge_step=0)
+        self.tracker.start()
+
+    def log(self, values: Json, step: int) -> None:
+        super().log(values, step)
+        if time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
+            self._upload()
+
+    def _upload(self) -> None:
+        self._uploaded_at = time.monotonic()
+        for path in self.scratch.glob("tensorboard/events.*"):
+            self.store.write(f"tensorboard/{path.name}", path)
+
+    def end(self, outcome: Outcome) -> None:
+        self.tracker.finish()
+        self._upload()
+
+
+CLIENTS: dict[str, type[Wandb | Mlflow | Tensorboard]] = {"wandb": Wandb, "mlflow": Mlflow, "tensorboard": Tensorboard}
