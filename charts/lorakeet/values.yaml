@@ -23,6 +23,31 @@ rbac:
   # Lets the built-in view, edit and admin roles cover FineTuneJobs. Not done with watchNamespaces.
   aggregate: true
 
+# For every job, under its own settings. They apply from a job's next attempt, and replace no running pod.
+jobDefaults:
+  # As spec.pod. Lists and labels are joined with the job's; where both set the same thing, the job wins.
+  pod: {}
+  # As spec.helperPods.
+  helperPods: {}
+
+modelCache:
+  # A claim that keeps downloaded models for all jobs. Each namespace with jobs needs one of this name, and it must be
+  # ReadWriteMany where there are several nodes.
+  claimName: ""
+
+metrics:
+  # Serves /metrics on port 9090, behind a Service.
+  enabled: true
+  serviceMonitor:
+    # Needs the Prometheus Operator's CRDs.
+    enabled: false
+    interval: 30s
+    labels: {}
+  dashboard:
+    # A ConfigMap for Grafana's dashboard sidecar.
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
 resources:
   requests: {cpu: 50m, memory: 192Mi}
   limits: {memory: 512Mi}

@@ -65,7 +65,7 @@ async def serve(settings: Settings) -> None:
     controller = Controller(cluster, settings)
     audit = Audit(cluster, controller, settings)
     # A task that fails ends the group, and so the process.
-    async with asyncio.TaskGroup() as group:
+    async with controller.metrics.served(settings.health_host, settings.metrics_port), asyncio.TaskGroup() as group:
         tasks = [group.create_task(controller.run()), group.create_task(audit.run())]
         await kopf.operator(
             registry=_registry(controller, audit),

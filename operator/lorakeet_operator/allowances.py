@@ -1,4 +1,4 @@
-"""Keeps account, in the ledger, of what a job may use up: retries and running time."""
+"""Keeps account, in the ledger, of what a job uses up: retries, running time and GPU time."""
 
 from datetime import datetime, timedelta
 
@@ -35,9 +35,9 @@ def charge_retry(ledger: Ledger, stage: Stage, ending: attempt.Ending, progresse
 
 def back_off(ledger: Ledger, stage: Stage, ending: attempt.Ending, progressed: bool, now: datetime) -> None:
     ledger.setbacks = 0 if progressed else ledger.setbacks + 1
-    # A check that crashes has usually met a store that is down, so its retries are spread over a few minutes.
+    # A check or an export that crashes has usually met a store that is down, so its retries are spread over minutes.
     growth = 2 ** min(ledger.setbacks, 10)
-    delay = 15 * growth if (stage, ending.kind) == ("check", "crash") else 5 * max(growth // 2 - 1, 0)
+    delay = 15 * growth if stage != "train" and ending.kind == "crash" else 5 * max(growth // 2 - 1, 0)
     ledger.not_before, ledger.last_setback = now + timedelta(seconds=min(delay, _LONGEST_BACKOFF)), ending.message
 
 
@@ -45,11 +45,24 @@ def count_running_time(ledger: Ledger, pods: list[Json], now: datetime) -> None:
     if starts := [start for pod in pods if (start := attempt.running_since(pod))]:
         ledger.running_since = ledger.running_since or min(starts)
     elif since := ledger.running_since:
-        # The operator may have been away since they ended.
-        ends = [attempt.container_state(pod, "terminated").get("finishedAt") for pod in pods]
-        end = max((at for text in ends if text and (at := datetime.fromisoformat(text)) >= since), default=now)
-        ledger.running_seconds += max(int((end - since).total_seconds()), 0)
+        ledger.running_seconds += _seconds_until_end(since, pods, now)
         ledger.running_since = None
+
+
+def count_gpu_time(ledger: Ledger, training_pods: list[Json], gpus: int, now: datetime) -> None:
+    if starts := [start for pod in training_pods if (start := attempt.running_since(pod))]:
+        if gpus and not ledger.gpus_since:
+            ledger.gpus_held, ledger.gpus_since = gpus, min(starts)
+    elif since := ledger.gpus_since:
+        ledger.gpu_seconds += ledger.gpus_held * _seconds_until_end(since, training_pods, now)
+        ledger.gpus_held, ledger.gpus_since = 0, None
+
+
+def _seconds_until_end(since: datetime, pods: list[Json], now: datetime) -> int:
+    """The operator may have been away since the pods ended."""
+    ends = [attempt.container_state(pod, "terminated").get("finishedAt") for pod in pods]
+    end = max((at for text in ends if text and (at := datetime.fromisoformat(text)) >= since), default=now)
+    return max(int((end - since).total_seconds()), 0)
 
 
 def deadline_at(ledger: Ledger, seconds: int, now: datetime) -> datetime:

@@ -74,7 +74,7 @@ def ending(job: Json, pods: list[Json], last_report: Report | None) -> Ending | 
         return None
     stage = job["metadata"]["labels"][STAGE_LABEL]
     report = next((outcome for pod in pods if is_first(pod) and (outcome := outcome_of(pod))), last_report)
-    if report and (report.adapter_sha256 or (not failed and stage == "check" and report.run_hash and report.footprint)):
+    if report and _is_result(stage, report, bool(failed)):
         return Ending("success", report=report)
     if not failed:
         if any(map(is_first, pods)):
@@ -106,6 +106,12 @@ def ending(job: Json, pods: list[Json], last_report: Report | None) -> Ending | 
     codes = {container_state(pod, "terminated").get("exitCode") for pod in pods}
     kind: Literal["mishap", "interruption"] = "mishap" if EXIT_PEER_LOST in codes else "interruption"
     return Ending(kind, said or refused or "the pod was stopped", report=report)
+
+
+def _is_result(stage: str, report: Report, failed: bool) -> bool:
+    if stage == "export":
+        return bool(report.exported)
+    return bool(report.adapter_sha256 or (not failed and stage == "check" and report.run_hash and report.footprint))
 
 
 def _crashed(pod: Json) -> bool:

@@ -32,6 +32,9 @@ class Children:
     def pods_of(self, job: Json) -> list[Json]:
         return [pod for pod in self.pods if attempt.job_uid_of(pod) == job["metadata"]["uid"]]
 
+    def stage_pods(self, stage: Stage) -> list[Json]:
+        return [pod for pod in self.pods if pod["metadata"]["labels"].get(STAGE_LABEL) == stage]
+
     def live(self, stage: Stage) -> list[Json]:
         """The stage's Jobs and pods that have not ended, whether or not they are the open one's."""
         jobs = [job for job in self.jobs if not any(attempt.condition(job, end) for end in ("Complete", "Failed"))]

@@ -11,6 +11,7 @@ from lorakeet_operator import attempt
 from lorakeet_operator.cache import Cache, trimmed
 from lorakeet_operator.cluster import ApiError, Cluster
 from lorakeet_operator.manifests import UID_LABEL
+from lorakeet_operator.metrics import Metrics
 from lorakeet_operator.poller import Poller
 from lorakeet_operator.reconcile import Decision, Observed, reconcile, stored_status
 from lorakeet_operator.settings import Settings
@@ -24,7 +25,8 @@ _WORKERS = 16
 class Controller:
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
         self._cluster, self._settings, self.cache = cluster, settings, Cache()
-        self._queue = WorkQueue(self._handle)
+        self.metrics = Metrics(self.cache)
+        self._queue = WorkQueue(self._measured)
         self._poller = Poller(cluster, self.cache, self._queue.add)
 
     async def run(self) -> None:
@@ -43,6 +45,10 @@ class Controller:
             self._queue.add(
                 uid, urgent=owner.get("status", {}).get("observedGeneration") != owner["metadata"]["generation"]
             )
+
+    async def _measured(self, uid: str) -> None:
+        with self.metrics.seconds.time(), self.metrics.errors.count_exceptions():
+            await self._handle(uid)
 
     async def _handle(self, uid: str) -> None:
         family = self.cache.families.get(uid)
@@ -100,5 +106,6 @@ def _needs_certainty(observed: Observed, decision: Decision) -> bool:
         return False  # the first check, which is harmless to ask for twice
     ledger = decision.status.ledger
     assert ledger
-    counted = (stored.settled, stored.running_seconds) if stored else None
-    return bool(decision.create or decision.delete) or counted != (ledger.settled, ledger.running_seconds)
+    counted = (stored.settled, stored.running_seconds, stored.gpu_seconds) if stored else None
+    counts = (ledger.settled, ledger.running_seconds, ledger.gpu_seconds)
+    return bool(decision.create or decision.delete) or counted != counts

@@ -2,15 +2,15 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from lorakeet.base import Json, as_quantity, digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import GROUP, KIND, VERSION, FineTuneJob, Spec
-from lorakeet.memory import Footprint
+from lorakeet.memory import MERGED_SHARD_BYTES
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, TASK_VARIABLE, Stage, Task
 from lorakeet.status import Status
-from lorakeet.uris import PVC_ROOT, split_uri
+from lorakeet_operator import places
+from lorakeet_operator.defaults import with_defaults
 from lorakeet_operator.settings import Settings
 
 JOB_LABEL, UID_LABEL, STAGE_LABEL = f"{GROUP}/job", f"{GROUP}/uid", f"{GROUP}/stage"
@@ -60,23 +60,13 @@ def service_name(owner: Owner) -> str:
 def job_key(owner: Owner, stage: Stage, subject: str) -> str:
     """A Job is replaced when this changes. It leaves out defaults and the operator's settings, so no upgrade does."""
     spec = owner.job.spec
-    if stage == "check":
-        return digest([subject, spec.dump(include={"pod", "helper_pods"}, exclude_defaults=True)])[:16]
-    fields = {"resources", "runtime", "checkpoint", "tracking", "pod", "pause_at_step"}
-    return digest([subject, spec.dump(include=fields, exclude_defaults=True), owner.queue_labels])[:16]
-
-
-def check_paths(spec: Spec) -> None:
-    for uri in [*spec.input_uris(), spec.output.uri]:
-        if not split_uri(uri)[0] and not uri.startswith("/"):
-            fix = "use s3://, pvc://<claim>/<path>, or an absolute path under a mounted volume"
-            raise Failure(Reason.INVALID_SPEC, f"{uri} is a relative path, which means nothing in a pod; {fix}")
-    if not split_uri(spec.output.uri)[0]:
-        lasting = {volume.name for volume in spec.pod.volumes if volume.persistent_volume_claim or volume.csi}
-        mounts = [mount.mount_path for mount in spec.pod.volume_mounts if mount.name in lasting]
-        if not any(PurePosixPath(spec.output.uri).is_relative_to(mount) for mount in mounts):
-            fix = "use s3:// or pvc://<claim>/<path>, or mount a claim there"
-            raise Failure(Reason.INVALID_SPEC, f"output.uri {spec.output.uri} would vanish with the pod; {fix}")
+    if stage == "train":
+        fields = {"resources", "runtime", "checkpoint", "tracking", "pod", "pause_at_step"}
+        parts = [spec.dump(include=fields, exclude_defaults=True), owner.queue_labels]
+    else:
+        parts = [spec.dump(include={"pod", "helper_pods"}, exclude_defaults=True)]
+        parts += filter(None, [spec.output.dump(include={"merge", "publish"}, exclude_defaults=True)])
+    return digest([subject, *parts, *places.secrets(spec, stage)])[:16]
 
 
 def _labels(owner: Owner, stage: Stage) -> dict[str, str]:
@@ -104,17 +94,17 @@ def build_service(owner: Owner) -> Json:
 
 
 def build_job(owner: Owner, stage: Stage, name: str, annotations: Json, status: Status, settings: Settings) -> Json:
-    spec, training = owner.job.spec, stage == "train"
-    volumes, mounts = _volumes(spec, training)
+    spec, training = with_defaults(owner.job.spec, settings.job_defaults), stage == "train"
+    volumes, mounts = places.volumes_and_mounts(spec, stage, settings.model_cache_claim)
     image = settings.gpu_image if training and spec.resources.gpus else settings.cpu_image
     container = {
         "name": CONTAINER,
         "image": spec.pod.image or image,
         "imagePullPolicy": spec.pod.image_pull_policy or settings.image_pull_policy,
         "command": ["python", "-m", "lorakeet_trainer.pod", stage],
-        "env": _environment(owner, name, status.run_id if training else None),
-        "envFrom": spec.pod.env_from,
-        "resources": _resources(spec, training, status),
+        "env": _environment(owner, spec, stage, name, status, settings),
+        "envFrom": spec.pod.env_from + places.secrets(spec, stage),
+        "resources": _resources(spec, stage, status, settings),
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
@@ -152,16 +142,17 @@ def build_job(owner: Owner, stage: Stage, name: str, annotations: Json, status: 
     }
 
 
-def _environment(owner: Owner, name: str, run_id: str | None) -> list[Json]:
-    spec = owner.job.spec
-    task = Task(job=owner.job, run_id=run_id).dump(exclude_unset=True)
+def _environment(owner: Owner, spec: Spec, stage: Stage, name: str, status: Status, settings: Settings) -> list[Json]:
+    task = Task(job=owner.job, run_id=None if stage == "check" else status.run_id).dump(exclude_unset=True)
     task["job"]["spec"]["pod"] = spec.pod.dump(include={"termination_grace_period_seconds"})
     # The kubelet would expand $(NAME) in a user's template, and turn $$ into $.
     text = json.dumps(task, ensure_ascii=False).replace("$", "\\u0024")
     if len(text.encode()) > _MAX_TASK_BYTES:
         raise Failure(Reason.INVALID_SPEC, "the spec is over 120 kB; ship a long chat template with the model instead")
     own = {"HOME": "/tmp", "HF_HOME": "/tmp/huggingface", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    if run_id:
+    if settings.model_cache_claim:
+        own |= places.cache_variables(spec)
+    if stage == "train":
         first = f"{name}-0.{service_name(owner)}" if spec.resources.nodes > 1 else "127.0.0.1"
         own |= {"MASTER_ADDR": first, "MASTER_PORT": str(MASTER_PORT)}
     given = [variable.dump() for variable in spec.pod.env if variable.name != TASK_VARIABLE]
@@ -169,52 +160,18 @@ def _environment(owner: Owner, name: str, run_id: str | None) -> list[Json]:
     return [*defaults, *given, {"name": TASK_VARIABLE, "value": text}]
 
 
-def _resources(spec: Spec, training: bool, status: Status) -> Json:
+def _resources(spec: Spec, stage: Stage, status: Status, settings: Settings) -> Json:
+    training, footprint = stage == "train", status.ledger.footprint if status.ledger else None
     asked = spec.resources if training else spec.helper_pods
     usual = status.estimate.host_memory if training and status.estimate else "1Gi"
+    if stage == "export" and spec.output.merges and footprint:
+        # A shard, the tensor that comes after it, and the adapter.
+        usual = as_quantity(2**30 + min(2 * footprint.download, 2.5 * MERGED_SHARD_BYTES))
     requests = {"cpu": asked.cpu or ("1" if training else "500m"), "memory": asked.memory or usual}
     limits = {"memory": asked.memory} if asked.memory else {}
-    if training and status.ledger and (scratch := _scratch_bytes(spec, status.ledger.footprint)):
+    if training and (scratch := places.scratch_bytes(spec, footprint, settings.model_cache_claim)):
         # Or a node with too small a disk would evict the pod during each download.
         requests["ephemeral-storage"] = as_quantity(scratch)
     if training and spec.resources.gpus:
         limits[spec.resources.gpu_resource_name] = str(spec.resources.gpus)
     return {"requests": requests, "limits": limits}
-
-
-def _scratch_bytes(spec: Spec, footprint: Footprint | None) -> int:
-    if not footprint or any(mount.mount_path.rstrip("/") == "/tmp" for mount in spec.pod.volume_mounts):
-        return 0
-    scheme = split_uri(spec.model.uri)[0]
-    elsewhere = scheme in ("", "pvc") or (scheme == "hf" and any(v.name == "HF_HOME" for v in spec.pod.env))
-    return (0 if elsewhere else footprint.download) + (footprint.block_weights if spec.runtime.offload == "disk" else 0)
-
-
-def _volumes(spec: Spec, training: bool) -> tuple[list[Json], list[Json]]:
-    volumes, mounts = [volume.dump() for volume in spec.pod.volumes], [mount.dump() for mount in spec.pod.volume_mounts]
-
-    def add(name: str, path: str, source: Json, read_only: bool = False) -> None:
-        if all(mount["mountPath"].rstrip("/") != path for mount in mounts):
-            # A claim that two volumes of one pod name never mounts.
-            claim = source.get("persistentVolumeClaim", {}).get("claimName")
-            same = [
-                v["name"] for v in volumes if claim and v.get("persistentVolumeClaim", {}).get("claimName") == claim
-            ]
-            volumes.extend([] if same else [{"name": name} | source])
-            mounts.append({"name": same[0] if same else name, "mountPath": path, "readOnly": read_only})
-
-    add("lorakeet-scratch", "/tmp", {"emptyDir": {}})
-    if training:
-        add("lorakeet-shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
-    # Training reads stored tokens, so it does not tie up the data's claims.
-    inputs = [source.uri for source in (spec.model, spec.lora.init_from) if source] if training else spec.input_uris()
-    places = [split_uri(uri)[:2] for uri in [spec.output.uri, *inputs]]
-    for index, (scheme, claim) in enumerate(places):
-        if scheme == "pvc":
-            add(
-                f"lorakeet-claim-{index}",
-                str(PVC_ROOT / claim),
-                {"persistentVolumeClaim": {"claimName": claim}},
-                index > 0,
-            )
-    return volumes, mounts

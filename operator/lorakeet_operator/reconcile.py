@@ -9,16 +9,18 @@ from lorakeet.base import Json, digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import REQUESTED_AT
 from lorakeet.manifest import parse_job
-from lorakeet.reports import Report, Stage, estimate_for
+from lorakeet.reports import Report, Stage, estimate_for, exports_of, success_message
 from lorakeet.status import Ledger, Phase, Status
-from lorakeet_operator import allowances, attempt, manifests
+from lorakeet_operator import allowances, attempt, manifests, places
 from lorakeet_operator.children import Children
+from lorakeet_operator.defaults import with_defaults
 from lorakeet_operator.manifests import KEY_ANNOTATION, RUN_ANNOTATION, STEP_ANNOTATION, Owner
 from lorakeet_operator.settings import Settings
 
-STAGES: tuple[Stage, ...] = ("check", "train")
+STAGES: tuple[Stage, ...] = ("check", "train", "export")
 _JOBS_KEPT = 3  # of each stage, for their logs
 _USUAL_REASONS = {"Checking", "Starting", "Training", "Stopping", "Queued", "Suspended", "Paused", "Trained", "Reused"}
+_USUAL_REASONS |= {"Exporting", "Exported"}
 
 
 @dataclass(frozen=True)
@@ -106,13 +108,17 @@ class _Pass:
     def _advance(self) -> None:
         ledger, status = self.ledger, self.status
         allowances.count_running_time(ledger, self.observed.pods, self.now)
+        gpus = self.spec.resources.nodes * self.spec.resources.gpus
+        allowances.count_gpu_time(ledger, self.children.stage_pods("train"), gpus, self.now)
         try:
-            # Training first: an ending belongs to the run that the last check named.
+            # The check last: an ending belongs to the run that the check before named.
             for stage in reversed(STAGES):
                 self._account(stage)
             if ledger.footprint and ledger.checked == ledger.request:
                 status.estimate = estimate_for(self.spec, ledger.footprint)
-            if ledger.finished == ledger.request == ledger.checked:
+            # A place that leaves the spec is forgotten: something else may be there by the time it returns.
+            ledger.exported = [key for key in self._exports() if key in ledger.exported]
+            if self._stage == "export" and ledger.exported == self._exports():
                 self._succeed()
             elif status.phase != "Failed":
                 self._work()
@@ -150,32 +156,59 @@ class _Pass:
         assert self.status.adapter
         self._stop(STAGES)
         kept = self.status.ready if self.status.phase == "Succeeded" else None
-        self._enter("Succeeded", kept.reason if kept else "Trained", f"The adapter is at {self.status.adapter.uri}")
+        exported = self.status.exported = exports_of(self.spec.output, self.status.run_id or "")
+        reason = kept.reason if kept else "Exported" if exported else "Trained"
+        self._enter("Succeeded", reason, success_message(self.status))
+
+    @property
+    def _stage(self) -> Stage:
+        """The first that the current request has not passed, or else the last."""
+        ledger = self.ledger
+        return (
+            "check" if ledger.checked != ledger.request else "train" if ledger.finished != ledger.request else "export"
+        )
+
+    def _exports(self) -> list[str]:
+        output = self.spec.output
+        wanted = [["merge"]] * output.merges + [[place.uri, place.content] for place in output.publish]
+        return [digest([self.ledger.request, self._run_key(), *item])[:16] for item in wanted]
+
+    def _subject(self, stage: Stage) -> str:
+        """What a Job of that stage would work on."""
+        if stage == "export":
+            return digest(self._exports())[:16]
+        return self._run_key() if stage == "train" else self.ledger.request or ""
 
     def _work(self) -> None:
-        ledger, spec = self.ledger, self.spec
-        manifests.check_paths(spec)
+        spec, stage = self.spec, self._stage
+        places.check_paths(with_defaults(spec, self.settings.job_defaults), stage)
         if spec.suspend:
-            if self._stop(STAGES):
-                self._enter("Running", "Stopping", "Saving a checkpoint before the job is suspended")
-            else:
+            if not self._stop(STAGES):
                 self._enter("Suspended", "Suspended", "Set spec.suspend to false to go on")
+            elif stage == "export":
+                self._enter("Exporting", "Stopping", "Stopping the export before the job is suspended")
+            else:
+                self._enter("Running", "Stopping", "Saving a checkpoint before the job is suspended")
             return
         if self._past_deadline():
             message = f"the pods have run for {spec.active_deadline_seconds} seconds"
             raise Failure(
                 Reason.DEADLINE_EXCEEDED, f"{message}; raise activeDeadlineSeconds to go on from the checkpoint"
             )
-        if ledger.checked != ledger.request:
-            self._drive("check", "Checking", ledger.request or "")
+        # An earlier run's export may finish meanwhile: cut short, it would leave its place with nothing to serve.
+        if stage == "check":
+            self._drive("check", "Checking")
             return
         self._stop(("check",))
-        if self._at_pause and not self.children.open_job("train"):
+        if stage == "export":
+            self._stop(("train",))
+            self._drive("export", "Exporting")
+        elif self._at_pause and not self.children.open_job("train"):
             self._enter(
                 "Suspended", "Paused", f"Saved at step {self._saved_step}; raise or remove spec.pauseAtStep to go on"
             )
         else:
-            self._drive("train", "Pending", self._run_key())
+            self._drive("train", "Pending")
 
     def _run_key(self) -> str:
         return digest([self.status.run_id, self.ledger.output_uri])[:16]
@@ -187,9 +220,10 @@ class _Pass:
         notes, pods = job["metadata"].get("annotations", {}), self.children.pods_of(job)
         report = self.observed.reports.get(job["metadata"]["uid"])
         ending = attempt.ending(job, pods, report)
-        ours = notes.get(RUN_ANNOTATION) == (self.ledger.request if stage == "check" else self._run_key())
+        ours = notes.get(RUN_ANNOTATION) == self._subject(stage)
         if stage == "train" and ours:
             self._record(ending.report if ending else report, final=ending is not None)
+        if stage != "check" and ours:
             self.decision.follow = next((p for p in pods if attempt.is_first(p) and attempt.running_since(p)), None)
         if not ending or ("deletionTimestamp" in job["metadata"] and ending.kind != "success"):
             return
@@ -199,16 +233,20 @@ class _Pass:
             allowances.clear_setbacks(self.ledger)
             if stage == "check":
                 self._checked(ending.report)
-            else:
+            elif stage == "train":
                 self.ledger.finished = self.ledger.checked
+            else:
+                self.ledger.exported = self._exports()
+                self.ledger.crashes = self.ledger.crashes | {stage: 0}
+                self._announce(ending.report)
         elif self._is_wanted(stage, job):
             self._set_back(stage, ending, int(notes.get(STEP_ANNOTATION, 0)))
 
     def _is_wanted(self, stage: Stage, job: Json) -> bool:
         """Whether the Job is what the spec, as it is now, would start."""
-        if self.status.phase == "Failed" or (self.ledger.checked == self.ledger.request) != (stage == "train"):
+        if self.status.phase == "Failed" or stage != self._stage:
             return False
-        key = manifests.job_key(self.owner, stage, self._run_key() if stage == "train" else self.ledger.request or "")
+        key = manifests.job_key(self.owner, stage, self._subject(stage))
         return job["metadata"].get("annotations", {}).get(KEY_ANNOTATION) == key
 
     def _record(self, report: Report | None, final: bool) -> None:
@@ -234,9 +272,10 @@ class _Pass:
         report.record(status, self.metadata["name"], self.spec.output.uri)
         self._announce(report)
         ledger.finished = ledger.request if report.adapter_sha256 else None
-        if ledger.finished:
+        ledger.exported = []
+        if ledger.finished and not self._exports():
             self._enter("Succeeded", "Reused", "")
-        elif earlier == self._run_key():
+        elif not ledger.finished and earlier == self._run_key():
             status.progress, status.checkpoint = kept
 
     def _set_back(self, stage: Stage, ending: attempt.Ending, from_step: int) -> None:
@@ -257,7 +296,7 @@ class _Pass:
     def _at_pause(self) -> bool:
         return self.spec.pause_at_step is not None and self._saved_step >= self.spec.pause_at_step
 
-    def _drive(self, stage: Stage, phase: Phase, subject: str) -> None:
+    def _drive(self, stage: Stage, phase: Phase) -> None:
         job = self.children.open_job(stage)
         if job and self._is_wanted(stage, job) and "deletionTimestamp" not in job["metadata"]:
             self._describe(stage, phase, job)
@@ -268,7 +307,7 @@ class _Pass:
             when = f"{self.ledger.not_before:%H:%M:%S} UTC"
             self._enter(phase, "BackingOff", f"Trying again at {when}. Last time: {self.ledger.last_setback}")
         else:
-            self._start(stage, phase, subject)
+            self._start(stage, phase, self._subject(stage))
 
     def _start(self, stage: Stage, phase: Phase, subject: str) -> None:
         if self.observed.refusal:
@@ -309,7 +348,11 @@ class _Pass:
         else:
             report = self.observed.reports.get(job["metadata"]["uid"])
             doing = f": {report.activity}" if report and report.activity else ""
-            self._enter("Running", "Training", f"Job {self.children.name(stage)} is running{doing}")
+            message = f"Job {self.children.name(stage)} is running{doing}"
+            if stage == "train":
+                self._enter("Running", "Training", message)
+            else:
+                self._enter("Exporting", "Exporting", message)
 
     def _stop(self, stages: tuple[Stage, ...]) -> bool:
         """Deleting a Job sends its pods SIGTERM, on which they save. True while anything is left to wait for."""

@@ -3,8 +3,15 @@
 from pydantic import Field
 
 from lorakeet.base import Json, Model
+from lorakeet.operating import HelperPods
+from lorakeet.pod import Pod
 
 SETTINGS_VARIABLE = "LORAKEET_SETTINGS"
+
+
+class JobDefaults(Model):
+    pod: Pod = Pod()
+    helper_pods: HelperPods = HelperPods()
 
 
 class Settings(Model):
@@ -13,6 +20,9 @@ class Settings(Model):
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: list[Json] = Field(default=[])
     namespaces: list[str] = Field(default=[])  # none means all
+    job_defaults: JobDefaults = JobDefaults()
+    model_cache_claim: str = ""
     health_host: str = "127.0.0.1"
     health_port: int = 8080
+    metrics_port: int | None = None
     audit_seconds: float = 60

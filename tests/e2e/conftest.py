@@ -16,6 +16,7 @@ from tests.support.project import jsonl
 def uploaded(models):
     with cluster_bucket("e2e") as bucket:
         upload_folder(bucket, models(), "model")
+        upload_folder(bucket, models(chat=False, tie_word_embeddings=True), "tied")
         bucket.put("rows.jsonl", jsonl(rows()).encode())
         bucket.put("broken.jsonl", (jsonl(rows(6)) + '{"prompt": "no end\n').encode())
 
@@ -44,9 +45,9 @@ class Cluster(Kube):
         pods = self.children("pods", name, "train")
         return sorted(pod["metadata"]["name"] for pod in pods if pod["status"]["phase"] == "Running")
 
-    def download(self, status, folder):
-        """The run's folder."""
-        prefix = status["adapter"]["uri"].removeprefix("s3://e2e/").removesuffix("adapter")
+    def download(self, status, folder, prefix=None):
+        """The run's folder, unless another is named."""
+        prefix = prefix or status["adapter"]["uri"].removeprefix("s3://e2e/").removesuffix("adapter")
         with cluster_bucket("e2e") as bucket:
             for entry in bucket.list(prefix).collect():
                 path = folder / entry["path"].removeprefix(prefix)

@@ -30,7 +30,13 @@ def test_from_apply_to_an_adapter_in_s3_and_its_reuse(cluster, project):
         mean_loss(m, examples) for m in (load_plain(project.models()), load_adapted(project.models(), run / "adapter"))
     )
     assert after < 0.7 * before
-    assert sorted(path.name for path in run.iterdir()) == ["adapter", "attempts", "metrics.jsonl", "run.json"]
+    assert sorted(path.name for path in run.iterdir()) == [
+        "adapter",
+        "attempts",
+        "metrics.jsonl",
+        "report.html",
+        "run.json",
+    ]
 
     (pod,) = cluster.children("pods", "first", "train")
     log = cluster("logs", pod["metadata"]["name"])

@@ -1,12 +1,17 @@
 {{- $image := .Values.image }}
 {{- $tag := $image.tag | default .Chart.AppVersion }}
+{{- /* With `helm upgrade --reuse-values`, values that are newer than the release are absent. */}}
+{{- $metrics := dig "metrics" "enabled" false .Values.AsMap }}
 {{- $settings := dict
   "gpuImage" ($image.trainer | default (printf "%s/lorakeet-trainer:%s" $image.registry $tag))
   "cpuImage" ($image.cpuTrainer | default (printf "%s/lorakeet-trainer:%s-cpu" $image.registry $tag))
   "imagePullPolicy" $image.pullPolicy
   "imagePullSecrets" $image.pullSecrets
   "namespaces" .Values.watchNamespaces
+  "jobDefaults" (.Values.jobDefaults | default dict)
+  "modelCacheClaim" (dig "modelCache" "claimName" "" .Values.AsMap)
   "healthHost" "0.0.0.0"
+  "metricsPort" (ternary 9090 nil $metrics)
 }}
 apiVersion: apps/v1
 kind: Deployment
@@ -43,6 +48,9 @@ spec:
               value: {{ toJson $settings | quote }}
           ports:
             - {name: health, containerPort: 8080}
+            {{- if $metrics }}
+            - {name: metrics, containerPort: 9090}
+            {{- end }}
           startupProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 2

@@ -1,0 +1,101 @@
+# The Grafana dashboard. The chart turns it into JSON.
+uid: lorakeet
+title: Lorakeet
+schemaVersion: 39
+refresh: 30s
+time: {from: now-6h, to: now}
+templating:
+  list:
+    - {name: source, label: Data source, type: datasource, query: prometheus}
+    - name: namespace
+      label: Namespace
+      type: query
+      datasource: &source {type: prometheus, uid: "${source}"}
+      query: label_values(lorakeet_job_restarts_total, namespace)
+      refresh: 2
+      multi: true
+      includeAll: true
+      allValue: .*
+      current: {text: All, value: $__all}
+panels:
+  - title: Jobs by phase
+    type: stat
+    gridPos: {x: 0, "y": 0, w: 24, h: 4}
+    datasource: *source
+    fieldConfig: {defaults: {unit: none}}
+    targets:
+      - refId: A
+        expr: sum by (phase) (lorakeet_jobs)
+        legendFormat: "{{phase}}"
+  - title: Progress
+    type: timeseries
+    gridPos: {x: 0, "y": 4, w: 12, h: 8}
+    datasource: *source
+    fieldConfig: {defaults: {unit: percentunit}}
+    targets:
+      - refId: A
+        expr: lorakeet_job_step{namespace=~"$namespace"} / lorakeet_job_total_steps{namespace=~"$namespace"}
+        legendFormat: "{{namespace}}/{{name}}"
+  - title: Training loss
+    type: timeseries
+    gridPos: {x: 12, "y": 4, w: 12, h: 8}
+    datasource: *source
+    fieldConfig: {defaults: {unit: none}}
+    targets:
+      - refId: A
+        expr: lorakeet_job_loss{namespace=~"$namespace"}
+        legendFormat: "{{namespace}}/{{name}}"
+  - title: Evaluation loss
+    type: timeseries
+    gridPos: {x: 0, "y": 12, w: 12, h: 8}
+    datasource: *source
+    fieldConfig: {defaults: {unit: none}}
+    targets:
+      - refId: A
+        expr: lorakeet_job_eval_loss{namespace=~"$namespace"}
+        legendFormat: "{{namespace}}/{{name}}"
+  - title: Tokens a second
+    type: timeseries
+    gridPos: {x: 12, "y": 12, w: 12, h: 8}
+    datasource: *source
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        expr: lorakeet_job_tokens_per_second{namespace=~"$namespace"}
+        legendFormat: "{{namespace}}/{{name}}"
+  - title: GPU hours so far
+    type: timeseries
+    gridPos: {x: 0, "y": 20, w: 12, h: 8}
+    datasource: *source
+    fieldConfig: {defaults: {unit: none}}
+    targets:
+      - refId: A
+        expr: lorakeet_job_gpu_seconds_total{namespace=~"$namespace"} / 3600
+        legendFormat: "{{namespace}}/{{name}}"
+  - title: Restarts
+    type: timeseries
+    gridPos: {x: 12, "y": 20, w: 12, h: 8}
+    datasource: *source
+    fieldConfig: {defaults: {unit: none}}
+    targets:
+      - refId: A
+        expr: lorakeet_job_restarts_total{namespace=~"$namespace"}
+        legendFormat: "{{namespace}}/{{name}}"
+  - title: Reconcile errors
+    type: timeseries
+    gridPos: {x: 0, "y": 28, w: 12, h: 8}
+    datasource: *source
+    fieldConfig: {defaults: {unit: ops}}
+    targets:
+      - refId: A
+        expr: sum(rate(lorakeet_reconcile_errors_total[5m]))
+        legendFormat: "errors"
+  - title: Reconcile time
+    type: timeseries
+    gridPos: {x: 12, "y": 28, w: 12, h: 8}
+    datasource: *source
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: A
+        expr: histogram_quantile(0.99, sum by (le) (rate(lorakeet_reconcile_seconds_bucket[5m])))
+        legendFormat: "99th percentile"

@@ -1,0 +1,26 @@
+"""Lays a job's pod settings over the cluster's."""
+
+from typing import Any
+
+from lorakeet.job import Spec
+from lorakeet_operator.settings import JobDefaults
+
+# In these lists, a job's entry replaces the default that has the same value under this key.
+_KEYS = {"env": "name", "volumes": "name", "volumeMounts": "mountPath"}
+_MERGED = {"labels", "annotations", "nodeSelector", "securityContext"}
+
+
+def with_defaults(spec: Spec, defaults: JobDefaults) -> Spec:
+    changes = {}
+    for section in ("pod", "helper_pods"):
+        own, usual = getattr(spec, section), getattr(defaults, section).dump(exclude_unset=True)
+        given = {name: _combined(name, usual.get(name), value) for name, value in own.dump(exclude_unset=True).items()}
+        changes[section] = type(own).model_validate(usual | given)
+    return spec.model_copy(update=changes)
+
+
+def _combined(name: str, default: Any, own: Any) -> Any:
+    if default and isinstance(own, list):
+        identity = (lambda item: item[_KEYS[name]]) if name in _KEYS else (lambda item: item)
+        return [item for item in default if identity(item) not in map(identity, own)] + own
+    return default | own if default and name in _MERGED else own

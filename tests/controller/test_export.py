@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from hack.control_plane import eventually
+from lorakeet.uris import SecretRef
+from tests.support import reports
+
+pytestmark = pytest.mark.usefixtures("operator")
+LIVE = {"publish": [{"uri": "s3://live/bot", "content": "merged"}]}
+
+
+def test_exports_added_to_a_running_job_wait_for_it_and_hold_no_gpu(job):
+    pod = job.to_running(pod={"nodeSelector": {"pool": "gpu"}})
+    job.edit(output=LIVE)
+    job.until(phase="Running")
+    assert not job.is_told_to_stop(pod) and not job.jobs("export")
+    job.end(pod, 0, reports.TRAINED)
+    export = job.start("export")
+    assert "exported" not in job.until(phase="Exporting", reason="Exporting")
+    (container,) = export["spec"]["containers"]
+    assert container["image"].endswith("-cpu") and "gpu" not in json.dumps(container["resources"])
+    assert "nodeSelector" not in export["spec"]
+    job.end(export, 0, reports.EXPORTED)
+    exported = {"merged": "s3://adapters/out/job-11111111/merged", "published": ["s3://live/bot"]}
+    job.until(phase="Succeeded", reason="Exported", exported=exported, restarts=0)
+
+
+def test_a_succeeded_job_gets_only_the_missing_export_and_keeps_its_adapter_if_that_fails(job):
+    adapter = job.to_succeeded()["adapter"]
+    job.edit(output=LIVE)
+    job.end(job.start("export"), 2, {"failure": "OutputNotWritable", "message": "s3://live/bot is denied"})
+    job.until(phase="Failed", reason="OutputNotWritable", adapter=adapter)
+    job.edit(output={"publish": [], "merge": True})
+    job.end(job.start("export"), 0, reports.EXPORTED)
+    job.until(phase="Succeeded", adapter=adapter)
+    job.edit(output={"merge": False})
+    assert "exported" not in job.until(phase="Succeeded")
+    assert [len(job.jobs(stage)) for stage in ("check", "train", "export")] == [1, 1, 2]
+
+
+def test_a_new_run_is_published_again(job):
+    job.end(job.to_running(output=LIVE), 0, reports.TRAINED)
+    job.end(job.start("export"), 0, reports.EXPORTED)
+    job.until(phase="Succeeded")
+    job.edit(lora={"rank": 8})
+    job.pass_check("22222222", adapterSha256="cd" * 32)
+    job.end(job.start("export"), 0, reports.EXPORTED)
+    assert "job-22222222" in job.until(phase="Succeeded")["exported"]["merged"]
+
+
+def test_each_stage_gets_only_the_secrets_that_it_uses(job):
+    def ref(name):
+        return {"secretRef": {"name": name}}
+
+    output = ref("out") | {"publish": [{"uri": "hf://org/bot"} | ref("hub")]}
+    job.end(
+        job.to_running(model=ref("base"), datasets=[{"uri": "s3://d/a"} | ref("data")], output=output),
+        0,
+        reports.TRAINED,
+    )
+    wanted = {"check": {"base", "data", "out", "hub"}, "train": {"base", "out"}, "export": {"out", "hub"}}
+    for stage, names in wanted.items():
+        (made,) = eventually(lambda stage=stage: job.jobs(stage))
+        sources = made["spec"]["template"]["spec"]["containers"][0]["envFrom"]
+        assert {s["secretRef"]["name"]: s["prefix"] for s in sources} == {n: SecretRef(name=n).prefix for n in names}
