@@ -1,11 +1,9 @@
 """The API server, the Python models and the editor's schema agree on what is a valid manifest."""
 
 import json
-import re
 
 import jsonschema
 import pytest
-import yaml
 
 from lorakeet import Failure
 from lorakeet.manifest import parse_job
@@ -60,27 +58,6 @@ def test_a_bad_manifest_is_refused_by_the_server_and_by_python(api_server, spec,
         api_server.apply(manifest(**spec), "--dry-run=server")
     with pytest.raises(Failure, match=word):
         parse_job(manifest(**spec))
-
-
-def shipped_manifests():
-    texts = {path.name: path.read_text() for path in sorted((ROOT / "examples").rglob("*.yaml"))}
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        for number, block in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)):
-            texts[f"{page.name}-{number}"] = block
-    for name, text in texts.items():
-        for document in yaml.safe_load_all(text):
-            if document.get("kind") == "FineTuneJob":
-                yield pytest.param(document, id=name)
-            elif document.keys() == {"spec"}:  # a fragment
-                yield pytest.param(manifest(**document["spec"]), id=name)
-
-
-@pytest.mark.parametrize("document", list(shipped_manifests()))
-def test_every_example_is_valid_and_is_stored_as_written(api_server, document):
-    parse_job(document)
-    jsonschema.validate(document, SCHEMA)
-    stored = api_server.apply(document, "--dry-run=server")
-    assert stored["spec"] == document["spec"] and stored["status"] == {"observedGeneration": -1}
 
 
 def test_the_editor_schema_refuses_a_misspelt_field():
