@@ -23,7 +23,8 @@ _MAX_TASK_BYTES = 120_000  # Linux refuses an environment variable over 128 KiB
 # The order is part of the protocol: a failed Job's condition names the rule that matched.
 FAILURE_RULES = [
     {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-    {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [EXIT_INTERRUPTED, EXIT_PEER_LOST]}},
+    # Counted, which also ends a Job that has no retries. FailJob would end one that a queue has only suspended.
+    {"action": "Count", "onExitCodes": {"operator": "In", "values": [EXIT_INTERRUPTED, EXIT_PEER_LOST]}},
     {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": [0]}},
 ]
 _TRAINING_ONLY = {

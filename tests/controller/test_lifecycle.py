@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 
@@ -163,7 +164,12 @@ def test_a_job_that_a_queue_suspends_and_resumes(job, kube):
     assert queued["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
     assert "kueue.x-k8s.io/queue-name" not in job.jobs("check")[0]["metadata"]["labels"]
     kube.patch("job", queued["metadata"]["name"], {"spec": {"suspend": True}})
-    job.stop_gracefully(pod, 4)
+    eventually(lambda: job.is_told_to_stop(pod))
+    # The Job controller sees the pod's exit code before the kubelet removes the pod.
+    ended = {"running": None, "terminated": {"exitCode": 75, "message": json.dumps(reports.saved(4))}}
+    job.set_status(pod, "Failed", ended)
+    time.sleep(2)  # it gathers pods' changes for a second
+    kube("delete", "pod", pod["metadata"]["name"], "--grace-period=0", "--force", "--ignore-not-found")
     assert "Kueue queue research" in job.until(lambda s: "checkpoint" in s, phase="Pending", reason="Queued")["message"]
     kube.patch("job", queued["metadata"]["name"], {"spec": {"suspend": False}})
     job.end(job.start("train"), 0, reports.TRAINED)
