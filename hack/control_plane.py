@@ -106,8 +106,10 @@ def control_plane(
             lambda: subprocess.run(ready, capture_output=True).returncode == 0, 90, lambda: log.read_text()[-2000:]
         )
         if crd:  # first, because the garbage collector looks for new kinds only every 30 seconds
-            for arguments in (["apply"], ["wait", "--for", "condition=Established"]):
-                subprocess.run([*kubectl, *arguments, "-f", crd], check=True, stdout=subprocess.DEVNULL)
+            subprocess.run([*kubectl, "apply", "-f", crd], check=True, stdout=subprocess.DEVNULL)
+            # Asked again, since kubectl gives up on a definition that has no conditions yet.
+            established = [*kubectl, "wait", "--for", "condition=Established", "-f", crd]
+            eventually(lambda: subprocess.run(established, capture_output=True).returncode == 0, what="the CRD")
         start(
             "kube-controller-manager",
             kubeconfig="kubeconfig",

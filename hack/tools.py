@@ -4,9 +4,11 @@ Usage: python -m hack.tools GROUP, which prints the folder that holds the group'
 """
 
 import asyncio
+import fcntl
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import rattler
@@ -22,22 +24,29 @@ GROUPS = {
 AZURITE = "azurite@3.35.0"
 
 
+def _once(prefix: Path, wanted: str, install: Callable[[], object]) -> None:
+    """Test processes that ask at the same time wait for the first."""
+    ROOT.mkdir(exist_ok=True)
+    stamp = prefix / "installed.txt"
+    with (ROOT / f"{prefix.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists() or stamp.read_text() != wanted:
+            install()
+            stamp.write_text(wanted)
+
+
 def programs(group: str) -> Path:
     prefix, specs = ROOT / group, GROUPS[group]
-    stamp = prefix / "installed.txt"
-    if not stamp.exists() or stamp.read_text() != str(specs):
-        asyncio.run(_install(specs, prefix))
-        stamp.write_text(str(specs))
+    _once(prefix, str(specs), lambda: asyncio.run(_install(specs, prefix)))
     return prefix / "bin"
 
 
 def azurite() -> list[Path]:
     """The command for Microsoft's emulator of Azure's blob store, which is published for npm alone."""
     folder, place = programs("azurite"), ROOT / "azurite" / AZURITE
-    if not (stamp := place / "installed.txt").exists():
-        command = [f"{folder}/npm", "install", f"--prefix={place}", "--ignore-scripts", "--no-audit", "-s", AZURITE]
-        subprocess.run(command, env=os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}, check=True)
-        stamp.touch()
+    command = [f"{folder}/npm", "install", f"--prefix={place}", "--ignore-scripts", "--no-audit", "--no-fund", AZURITE]
+    environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "NPM_CONFIG_UPDATE_NOTIFIER": "false"}
+    _once(place, AZURITE, lambda: subprocess.run(command, env=environment, check=True))
     return [folder / "node", place / "node_modules/.bin/azurite-blob"]
 
 

@@ -81,21 +81,26 @@ class Pod:
         monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
         monkeypatch.setenv("MASTER_PORT", str(free_port()))
         (scratch := project.folder / "scratch").mkdir()
+        happened = threading.Event()
+
+        def trains():
+            (scratch / "starting").touch()  # on a busy machine, the imports alone would count as a stall
+            first = scratch / "report-0.json"
+            return first.exists() and json.loads(first.read_text()).get("progress", {}).get("step", 0) > 2
 
         def act():
-            first = scratch / "report-0.json"
-            eventually(
-                lambda: first.exists() and json.loads(first.read_text()).get("progress", {}).get("step", 0) > 2, 120
-            )
+            eventually(trains, 120)
             for child in psutil.Process().children():
                 with suppress(psutil.Error):
                     if str(scratch) in child.cmdline() and child.cmdline()[-2] == "1":
+                        happened.set()
                         os.kill(child.pid, happening)
 
         threading.Thread(target=act, daemon=True).start()
         task, message = Task(job=load_manifest(project.manifest(**spec)), run_id=run_id), project.folder / "termination"
         self.code = pod.run("train", task, scratch, message)
         self.outcome = Report.parse(message.read_text())
+        assert happened.is_set(), self.outcome
 
 
 def test_sigterm_to_one_rank_stops_all_at_the_same_step(project, monkeypatch, capfd):

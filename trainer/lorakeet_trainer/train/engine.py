@@ -77,7 +77,8 @@ class Engine:
         self._rope_switch = (
             rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
         )
-        self._threads = torch.get_num_threads() if allows_lanes(forward, placement) else 1
+        threads = torch.get_num_threads()
+        self._threads = threads if threads > 1 and allows_lanes(forward, placement) else 1
 
     def gradients(self, examples: Examples, seed: int, loss_scale: float) -> StepResult:
         """Leaves the gradients of the step's mean loss, times `loss_scale`, in the optimizer."""
