@@ -11,6 +11,7 @@ from lorakeet_trainer.model.attention import PACKABLE
 from lorakeet_trainer.model.forward import Forward
 from lorakeet_trainer.model.linear import frozen_linear
 from lorakeet_trainer.model.prefetch import Prefetcher
+from lorakeet_trainer.model.short_attention import short_attention
 from tests.support.project import Ran
 
 
@@ -47,6 +48,25 @@ def test_the_sliced_loss_equals_cross_entropy(monkeypatch, dtype):
         torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum"),
     )
     torch.testing.assert_close(*([one, *torch.autograd.grad(one / 3, logits)] for one in losses))
+
+
+@pytest.mark.parametrize(("groups", "scale", "offset"), [(6, None, 0), (2, 0.4, 0), (1, None, 100)])
+def test_short_attention_equals_sdpa_in_float64(groups, scale, offset):
+    """An offset on the keys, as Qwen2's bias gives, makes scores that bfloat16 cannot tell apart."""
+    torch.manual_seed(0)
+    q, k, v, slope = (torch.randn(1, 37, heads, 16).transpose(1, 2) for heads in (6, groups, groups, 6))
+    k[..., 0] += offset
+    inputs = [part.bfloat16().requires_grad_() for part in (q, k, v)]
+
+    def results(output):
+        dq, dk, dv = torch.autograd.grad((output * slope).sum(), inputs)
+        return [part.double() for part in (output, dq[..., 1:], dk, dv)]  # the offset multiplies that column's rounding
+
+    plain = torch.nn.functional.scaled_dot_product_attention(
+        *(part.double() for part in inputs), is_causal=True, scale=scale, enable_gqa=True
+    )
+    for ours, theirs in zip(results(short_attention(*inputs, scale)), results(plain), strict=True):
+        assert (ours - theirs).norm() < 0.01 * theirs.norm()
 
 
 def test_native_bfloat16_products_equal_those_through_float32(project, monkeypatch):

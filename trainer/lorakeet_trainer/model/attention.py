@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
 from lorakeet_trainer.model.precision import product_dtype
+from lorakeet_trainer.model.short_attention import short_attention, suits
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +54,12 @@ def packed_attention(
         if q.is_cuda:
             k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
         with torch.autocast(q.device.type, enabled=False):
-            output = nn.functional.scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=not q.is_cuda
-            )
+            if mask is None and not dropout and suits(q):
+                output = short_attention(q, k, v, scaling)
+            else:
+                output = nn.functional.scaled_dot_product_attention(
+                    q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=not q.is_cuda
+                )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1).to(value.dtype), None
 
