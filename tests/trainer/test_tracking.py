@@ -83,6 +83,15 @@ def test_a_resumed_job_continues_one_run_in_each_tracker(project, s3, mlflow_ser
     assert logged == losses
 
 
+def test_a_tracker_that_is_added_later_gets_the_steps_so_far(project):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    project.run(code=75, pauseAtStep=3)
+    ran = project.run(tracking={"logEverySteps": 1, "tensorboard": {}})
+    events = EventAccumulator(str(ran.adapter.parent / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(ran.series("loss"))
+
+
 def test_trackers_that_are_down_or_hang_cost_a_warning_and_nothing_else(project, monkeypatch):
     monkeypatch.setattr(feed, "PARTING_SECONDS", 12)
     with web_server(lambda _: (503, {}, b"")) as down:
