@@ -1,5 +1,6 @@
 """Finding, loading, placing and running the base model."""
 
+import gc
 import logging
 import sys
 
@@ -20,4 +21,17 @@ def _import_bitsandbytes_offline() -> None:
             sys.modules["kernels"] = present
 
 
-_import_bitsandbytes_offline()
+def _import_libraries() -> None:
+    """Their objects live to the end, and the collector would spend a sixth of the start-up walking them."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        _import_bitsandbytes_offline()
+        import peft  # noqa: F401
+    finally:
+        gc.freeze()
+        if collecting:
+            gc.enable()
+
+
+_import_libraries()
