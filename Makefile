@@ -8,8 +8,8 @@ INSTALLED := .venv/installed
 ANYWHERE := PYTHONPATH=api:trainer:cli $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install run test test-gpu test-install e2e demo down lint generate pin images push
-.PHONY: bench bench-memory bench-data bench-controller
+.PHONY: help install run test test-slow test-gpu test-install e2e demo down lint generate pin images push
+.PHONY: bench bench-memory bench-merge bench-data bench-controller
 
 help:  ## List these commands
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -27,6 +27,9 @@ run: install  ## Train the quickstart on this machine
 
 test: install  ## Unit and trainer tests, and the operator against a real API server
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 3 --dist loadgroup $(ARGS)
+
+test-slow: install  ## The trainer tests that start many processes or a compiler
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -m slow $(ARGS)
 
 test-gpu:  ## The tests that need a GPU; they use no network, and .venv only if there is one
 	$(ANYWHERE) -m pytest tests/gpu $(ARGS)
@@ -48,7 +51,7 @@ down:  ## Remove that cluster
 bench:  ## Training speed against transformers.Trainer and TRL; uses .venv only if there is one
 	$(ANYWHERE) -m benchmarks.speed $(ARGS)
 
-bench-memory bench-data bench-controller:
+bench-memory bench-merge bench-data bench-controller:
 	$(ANYWHERE) -m benchmarks.$(@:bench-%=%)
 
 lint: install  ## Style, types, import rules, generated files, chart, scripts and workflows

@@ -20,7 +20,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
-    OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, and the tests run in two processes
+    OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, and the tests run in several processes
 )
 
 if find_spec("hypothesis"):  # the GPU tests run without it

@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         # The runner has Docker, so e2e uses kind.
-        targets: [lint test, test-install, e2e]
+        targets: [lint test, test-slow test-install, e2e]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -77,6 +77,7 @@ def test_native_bfloat16_products_equal_those_through_float32(project, monkeypat
     assert norms[0] == pytest.approx(norms[1], rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["g++", "/absent"])
 def test_compiling_changes_only_rounding_and_may_be_impossible(project, monkeypatch, compiler):
     if compiler == "g++" and not shutil.which(compiler):

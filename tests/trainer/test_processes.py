@@ -34,7 +34,7 @@ def odd_rows(project):
     [
         ("replicate", "llama", "none"),
         ("shard", "llama", "none"),
-        ("shard", "llama4", "nf4"),
+        pytest.param("shard", "llama4", "nf4", marks=pytest.mark.slow),
         ("split", "llama", "int8"),
     ],
 )
@@ -60,6 +60,7 @@ def test_a_run_resumes_on_another_number_of_processes(project):
     assert project.run(**SPEC).series("loss") == pytest.approx(project.run_afresh(**SPEC).series("loss"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_node_downloads_the_model_once(project, s3, relay):
     base, store = project.models(vocab_size=20_000), Store(s3, Reason.INVALID_SPEC)
     for path in base.iterdir():
@@ -116,6 +117,7 @@ def test_a_crashed_rank_ends_the_others_and_is_the_one_reported(project, monkeyp
     assert ended.outcome.checkpoint.step == ended.outcome.progress.step > 2
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_noticed(project, monkeypatch):
     ended = Pod(project, monkeypatch, signal.SIGSTOP, runtime={"stallSeconds": 10})
     assert ended.code == 1 and "did nothing for 10 seconds" in ended.outcome.message
@@ -134,6 +136,7 @@ class OwnModel(transformers.LlamaForCausalLM):
 """
 
 
+@pytest.mark.slow
 def test_sharded_ranks_that_run_out_of_memory_start_again_with_a_smaller_cut(project, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(project.folder / "modules"))
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(project.folder / "modules"))

@@ -50,6 +50,7 @@ def before_micro_batch(monkeypatch, number, action):
     monkeypatch.setattr(Forward, "loss_sum", hooked)
 
 
+@pytest.mark.slow
 def test_sigkill_at_twenty_points(project):
     context, trace = multiprocessing.get_context("forkserver"), project.folder / "trace"
     context.set_forkserver_preload(["tests.support.killing"])
