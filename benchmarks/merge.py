@@ -1,0 +1,61 @@
+"""The export's peak memory as the model grows, against peft's `merge_and_unload`. Each merge is a new process."""
+
+import json
+import random
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import common, shapes
+from lorakeet import load_manifest
+from lorakeet.base import Json
+
+LAYERS = (22, 88)
+
+
+def merge(who: str, manifest: Path) -> Json:
+    import peft
+
+    import lorakeet_trainer.model  # noqa: F401
+    from lorakeet_trainer.export.stage import export
+    from lorakeet_trainer.reporter import Reporter
+
+    spec = load_manifest(manifest).spec
+    (adapter,) = Path(spec.output.uri).glob("*/adapter")
+    started = time.monotonic()
+    if who == "Lorakeet":
+        spec = spec.model_copy(update={"output": spec.output.model_copy(update={"merge": True})})
+        export(spec, adapter.parent.name, Reporter(), Path(tempfile.mkdtemp(dir=manifest.parent)))
+    else:
+        model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="auto")
+        model.merge_and_unload().save_pretrained(adapter.parent / "merged", max_shard_size=2**31)
+    seconds = time.monotonic() - started
+    shutil.rmtree(adapter.parent / "merged")
+    return {"seconds": seconds, "peak": common.peak_host_bytes()}
+
+
+def main() -> None:
+    print(f"{common.hardware()}\n")
+    common.print_row("Weights", "Merged by", "Seconds", "Peak memory", header=True)
+    for layers in LAYERS:
+        with tempfile.TemporaryDirectory() as folder:
+            scratch = Path(folder)
+            model = common.write_model(scratch / "model", shapes.TINYLLAMA_1B | {"num_hidden_layers": layers})
+            size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
+            rows = common.write_rows(scratch / "rows.jsonl", [common.token_row(random.Random(0), 4, 4)])
+            manifest = common.write_manifest(scratch, {"uri": str(model), "dtype": "bfloat16"}, {"uri": str(rows)})
+            common.in_new_process("benchmarks.contenders", "lorakeet", manifest)
+            for who in ("Lorakeet", "peft"):
+                run = common.in_new_process("benchmarks.merge", who, manifest)
+                common.print_row(
+                    f"{size / 2**30:.2f} GiB", who, f"{run['seconds']:.0f}", f"{run['peak'] / 2**30:.2f} GiB"
+                )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print("\n" + json.dumps(merge(sys.argv[1], Path(sys.argv[2]))))
+    else:
+        main()
