@@ -33,7 +33,7 @@ def report_page(result: Result, metrics: list[Json], answers: list[Answer], noti
     counts = {
         "Training examples": data.examples,
         "Their tokens": data.tokens,
-        "Of those, trained on": data.target_tokens,
+        "Tokens trained on": data.target_tokens,
         "Held-out examples": data.eval_examples or 0,
         "Rows truncated": data.truncated,
         "Rows skipped": data.skipped,
