@@ -95,7 +95,7 @@ def _rows(workload: str, model: str, arguments: argparse.Namespace, scratch: Pat
 
 def compare(model: Json, rows: list[Json], arguments: argparse.Namespace, scratch: Path) -> dict[str, Json]:
     size = arguments.batch_size
-    training = {"batchSize": size, "maxLength": 4096}
+    training = {"batchSize": size, "maxLength": max(arguments.length, 4096)}
     schedule = Schedule(Training.model_validate(training), len(rows))
     ordered = [rows[index] for step in range(1, schedule.total + 1) for index in schedule.examples_of(step)]
     files = [
