@@ -20,6 +20,8 @@ def chat(job: FineTuneJob, arguments: Namespace, out: IO[str]) -> int:
     print(f"Loading {run.run_id}", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
         conversation = Conversation(job, run, result, arguments.system, Path(scratch))
+        if form := conversation.prompt_template:
+            print(f"It was trained with the template {form!r}; write your prompts in that form.", file=sys.stderr)
 
         def answer(text: str) -> None:
             try:

@@ -43,6 +43,14 @@ def test_it_remembers_the_conversation_until_told_to_forget(project, monkeypatch
     assert project.cli("chat", project.folder / "job.yaml", "-p", "loud").out == "no\n"
 
 
+def test_it_shows_the_template_that_prompts_must_follow(project):
+    template = {"prompt": "Colour: {{ prompt }}", "completion": "{{ completion }}"}
+    for data, shown in (({}, False), ({"template": template}, True)):
+        project.run(data=data)
+        ran = project.cli("chat", project.folder / "job.yaml", "-p", "red", "--max-tokens", 1)
+        assert ran.code == 0 and ("template 'Colour: {{ prompt }}'" in ran.log) == shown
+
+
 def test_errors_name_their_fix(project):
     def refusal(*flags):
         ran = project.cli("chat", project.folder / "job.yaml", "-p", "red " * 600, *flags)

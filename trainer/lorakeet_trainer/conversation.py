@@ -64,6 +64,8 @@ class Conversation:
         self._kind: Any = result.training.get("rowKind") or ("text" if first.response_marker else "pair")
         wrapped = self._tokenizer.chat_template and first.chat != "never" and self._kind != "text"
         self._remembers = self._kind == "conversation" or wrapped
+        # Its columns cannot be told from one typed line.
+        self.prompt_template = first.template and (first.template.prompt or first.template.text)
         # A system prompt that uses no column was in every row.
         fixed = first.template and first.template.system
         system = system or (fixed if fixed and not re.search(r"\{[{%#]", fixed) else None)
