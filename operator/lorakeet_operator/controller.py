@@ -100,7 +100,10 @@ class Controller:
 
 
 def _needs_certainty(observed: Observed, decision: Decision) -> bool:
-    """The watches lag, each by its own amount. That is fine for describing a job, and not for acting on it."""
+    """The watches lag, each by its own amount, and after a start one may know a pod before another knows its Job.
+
+    That is fine for reporting progress, and not for acting on a job or announcing that its state has changed.
+    """
     stored = stored_status(observed.resource).ledger
     if not stored and not observed.jobs:
         return False  # the first check, which is harmless to ask for twice
@@ -108,4 +111,4 @@ def _needs_certainty(observed: Observed, decision: Decision) -> bool:
     assert ledger
     counted = (stored.settled, stored.running_seconds, stored.gpu_seconds) if stored else None
     counts = (ledger.settled, ledger.running_seconds, ledger.gpu_seconds)
-    return bool(decision.create or decision.delete) or counted != counts
+    return bool(decision.create or decision.delete or decision.events) or counted != counts

@@ -1,5 +1,6 @@
 """The operator as a process: killed, upgraded, confined to namespaces, and with a watch that has died."""
 
+import asyncio
 import json
 import urllib.error
 import urllib.request
@@ -7,6 +8,10 @@ import urllib.request
 import pytest
 
 from hack.control_plane import eventually
+from lorakeet.job import PLURAL
+from lorakeet_operator.cluster import Cluster
+from lorakeet_operator.controller import Controller
+from lorakeet_operator.settings import Settings
 from tests.support import reports
 from tests.support.kube import Kube, Operator, Refused
 from tests.support.manifests import manifest
@@ -39,6 +44,31 @@ def test_a_kill_and_an_upgrade_disturb_nothing_and_miss_nothing(job, kube, confi
     with confined.running():
         job.until(phase="Succeeded", restarts=0)
     assert len(job.jobs("train")) == 1
+
+
+@pytest.mark.parametrize("known", ["jobs", "pods"])
+def test_a_start_that_knows_only_some_children_changes_no_status(job, kube, confined, monkeypatch, known):
+    with confined.running():
+        job.apply()
+        job.pass_check()
+        (pod,) = job.pending("train")
+        stuck = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no GPU is free"}
+        kube.patch("pod", pod["metadata"]["name"], {"status": {"conditions": [stuck]}}, "--subresource=status")
+        job.until(reason="Unschedulable")
+    before = kube.get("ftj", "job")
+    monkeypatch.setenv("KUBECONFIG", str(confined.kubeconfig))
+
+    async def first_pass():
+        cluster = await Cluster.connect()
+        controller = Controller(cluster, Settings.model_validate(confined.settings))
+        controller.notice(PLURAL, before, deleted=False)
+        for child in kube.get(known, "-l", "lorakeet.dev/job=job")["items"]:
+            controller.notice(known, child, deleted=False)
+        await controller._handle(before["metadata"]["uid"])
+        await cluster.close()
+
+    asyncio.run(first_pass())
+    assert kube.get("ftj", "job") == before
 
 
 def test_listed_namespaces_need_only_roles(api_server, kube, confined):
