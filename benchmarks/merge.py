@@ -11,13 +11,12 @@ from pathlib import Path
 from benchmarks import common, shapes
 from lorakeet import load_manifest
 from lorakeet.base import Json
+from lorakeet.memory import MERGED_SHARD_BYTES
 
 LAYERS = (22, 88)
 
 
 def merge(who: str, manifest: Path) -> Json:
-    import peft
-
     import lorakeet_trainer.model  # noqa: F401
     from lorakeet_trainer.export.stage import export
     from lorakeet_trainer.reporter import Reporter
@@ -29,8 +28,10 @@ def merge(who: str, manifest: Path) -> Json:
         spec = spec.model_copy(update={"output": spec.output.model_copy(update={"merge": True})})
         export(spec, adapter.parent.name, Reporter(), Path(tempfile.mkdtemp(dir=manifest.parent)))
     else:
+        import peft
+
         model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="auto")
-        model.merge_and_unload().save_pretrained(adapter.parent / "merged", max_shard_size=2**31)
+        model.merge_and_unload().save_pretrained(adapter.parent / "merged", max_shard_size=MERGED_SHARD_BYTES)
     seconds = time.monotonic() - started
     shutil.rmtree(adapter.parent / "merged")
     return {"seconds": seconds, "peak": common.peak_host_bytes()}
