@@ -72,7 +72,7 @@ class Conversation:
         self._opening: list[Json] = [{"role": "system", "content": system}] if system else []
         self.forget()
 
-        options = _loading_options(spec.model.quantization) | {"trust_remote_code": trusted}
+        options = _loading_options(spec.model.quantization) | {"trust_remote_code": trusted, "use_kernels": False}
         base = auto_class(inputs.config).from_pretrained(inputs.source.folder, **options)
         if (rows := result.training.get("embeddingRows") or 0) > base.get_input_embeddings().num_embeddings:
             base.resize_token_embeddings(rows, mean_resizing=False)

@@ -87,6 +87,7 @@ class Loader:
                 dtype=dtype,
                 attn_implementation=attention,
                 use_safetensors=True,
+                use_kernels=False,  # or on a GPU it would fetch unpinned code from the Hub, and run it
                 trust_remote_code=self._spec.trust_remote_code,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
