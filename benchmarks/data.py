@@ -31,7 +31,7 @@ def conversations(count: int) -> Iterator[Json]:
 
 def lorakeet_work(manifest: Path) -> Callable[[], object]:
     from lorakeet_trainer.check import check
-    from lorakeet_trainer.reporter import Reporter
+    from lorakeet_trainer.process.reporter import Reporter
 
     return lambda: check(load_manifest(manifest), Reporter(), manifest.parent)
 

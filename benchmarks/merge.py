@@ -19,7 +19,7 @@ LAYERS = (22, 88)
 def merge(who: str, manifest: Path) -> Json:
     import lorakeet_trainer.model  # noqa: F401
     from lorakeet_trainer.export.stage import export
-    from lorakeet_trainer.reporter import Reporter
+    from lorakeet_trainer.process.reporter import Reporter
 
     spec = load_manifest(manifest).spec
     (adapter,) = Path(spec.output.uri).glob("*/adapter")

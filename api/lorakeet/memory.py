@@ -42,14 +42,17 @@ class Footprint(Model):
 
 
 @dataclass(frozen=True)
-class Cut:
+class MicroBatching:
     """How a step is computed, which never changes its result."""
 
     tokens: int  # in a micro-batch
     recomputed: int  # blocks
 
 
-def activation_bytes(footprint: Footprint, cut: Cut) -> float:
+Cut = MicroBatching  # its released name
+
+
+def activation_bytes(footprint: Footprint, cut: MicroBatching) -> float:
     tokens = max(min(cut.tokens, footprint.step_tokens * 1.2), footprint.longest_tokens)
     kept = (
         footprint.block_count - cut.recomputed

@@ -7,7 +7,7 @@ from typing import Literal
 from lorakeet.base import as_quantity, quantity_value
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
-from lorakeet.memory import Cut, Footprint, activation_bytes, training_bytes
+from lorakeet.memory import Footprint, MicroBatching, activation_bytes, training_bytes
 
 GIB = 2**30
 Strategy = Literal["replicate", "split", "shard"]
@@ -35,25 +35,30 @@ class Placement:
     strategy: Strategy
     why: str
     blocks: list[tuple[int, Place]]  # for each, the device that computes it and where its weights wait
-    cut: Cut
+    micro_batching: MicroBatching
+
+    @property
+    def cut(self) -> MicroBatching:
+        """The released name of `micro_batching`."""
+        return self.micro_batching
 
 
 def _cap(quantity: str | None) -> float:
     return math.inf if quantity is None else quantity_value(quantity)
 
 
-def _smallest_cut(spec: Spec, footprint: Footprint) -> Cut:
+def _smallest_cut(spec: Spec, footprint: Footprint) -> MicroBatching:
     recomputed = 0 if spec.runtime.activation_checkpointing == "never" else footprint.block_count
-    return Cut(spec.runtime.micro_batch_tokens or footprint.longest_tokens, recomputed)
+    return MicroBatching(spec.runtime.micro_batch_tokens or footprint.longest_tokens, recomputed)
 
 
-def choose_cut(spec: Spec, footprint: Footprint, room: float, kind: str) -> Cut:
+def choose_cut(spec: Spec, footprint: Footprint, room: float, kind: str) -> MicroBatching:
     """The fastest cut that fits. Recomputing costs more than a smaller micro-batch, down to a quarter of full speed."""
     full, runtime = FULL_SPEED_TOKENS[kind], spec.runtime
     sizes = [runtime.micro_batch_tokens] if runtime.micro_batch_tokens else [full, full // 2, full // 4]
     fixed = {"never": [0], "always": [footprint.block_count]}
     counts = fixed.get(runtime.activation_checkpointing, range(footprint.block_count + 1))
-    cuts = (Cut(tokens, count) for count in counts for tokens in sizes)
+    cuts = (MicroBatching(tokens, count) for count in counts for tokens in sizes)
     return next((cut for cut in cuts if activation_bytes(footprint, cut) <= room), _smallest_cut(spec, footprint))
 
 

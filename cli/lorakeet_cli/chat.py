@@ -10,8 +10,8 @@ from typing import IO
 
 from lorakeet import Failure, FineTuneJob
 from lorakeet_trainer.conversation import Conversation, find_run
-from lorakeet_trainer.redact import printable
-from lorakeet_trainer.signals import Interrupted
+from lorakeet_trainer.process.redaction import printable
+from lorakeet_trainer.process.signals import Interrupted
 
 
 def chat(job: FineTuneJob, arguments: Namespace, out: IO[str]) -> int:

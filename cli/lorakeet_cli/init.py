@@ -19,9 +19,9 @@ from lorakeet.manifest import parse_job
 from lorakeet.uris import split_uri, without_query
 from lorakeet_cli.paths import with_absolute_paths
 from lorakeet_trainer.check import check
-from lorakeet_trainer.redact import printable
-from lorakeet_trainer.reporter import Reporter
-from lorakeet_trainer.starter import propose_columns, propose_settings
+from lorakeet_trainer.data.proposal import propose_columns, propose_settings
+from lorakeet_trainer.process.redaction import printable
+from lorakeet_trainer.process.reporter import Reporter
 
 _COMMENTS = {
     "datasets": "`lorakeet preview` shows what is trained. In a cluster, give s3:// or pvc:// for paths.",

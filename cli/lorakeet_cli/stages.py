@@ -18,9 +18,9 @@ from lorakeet.reports import EXIT_INTERRUPTED, success_message
 from lorakeet.status import MAX_MESSAGE_LENGTH, utc_now
 from lorakeet.uris import join_uri, split_uri
 from lorakeet_cli.paths import with_absolute_paths
-from lorakeet_trainer.redact import printable
-from lorakeet_trainer.reporter import log_to_stderr, safe
-from lorakeet_trainer.signals import Interrupted, interrupt, on_stop
+from lorakeet_trainer.process.redaction import printable
+from lorakeet_trainer.process.reporter import log_to_stderr, safe
+from lorakeet_trainer.process.signals import Interrupted, interrupt, on_stop
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,8 @@ def execute(arguments: Namespace) -> int:
 
 
 def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
-    from lorakeet_trainer.runs.folder import Superseded
-    from lorakeet_trainer.storage import StoreUnavailable
+    from lorakeet_trainer.storage.run_folder import Superseded
+    from lorakeet_trainer.storage.store import StoreUnavailable
 
     try:
         file = arguments.file
@@ -96,8 +96,8 @@ def _check(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str])
 
 def _run(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -> int:
     from lorakeet_trainer.local import check_job, export_job, on_this_machine, train_job
-    from lorakeet_trainer.runs.folder import REPORT, RunFolder
-    from lorakeet_trainer.usage import loading_code
+    from lorakeet_trainer.results.loading_code import loading_code
+    from lorakeet_trainer.storage.run_folder import REPORT, RunFolder
 
     job = on_this_machine(job)
     if 0 < (gpus := job.spec.resources.gpus) < (arguments.processes or 0):

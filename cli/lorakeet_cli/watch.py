@@ -14,7 +14,7 @@ from lorakeet.errors import WRONG_INPUT
 from lorakeet.job import GROUP, PLURAL, REQUESTED_AT
 from lorakeet.reports import EXIT_INTERRUPTED
 from lorakeet.status import Progress
-from lorakeet_trainer.redact import printable
+from lorakeet_trainer.process.redaction import printable
 
 _POLL_SECONDS = 2
 _OUTAGE_SECONDS = 300

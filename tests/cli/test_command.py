@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from lorakeet import Failure, load_manifest
-from lorakeet_trainer.redact import redact
+from lorakeet_trainer.process.redaction import redact
 
 CLEAN = """apiVersion: lorakeet.dev/v1alpha1
 kind: FineTuneJob

@@ -5,7 +5,7 @@ import pytest
 
 from hack.control_plane import write_credentials
 from lorakeet import Reason
-from lorakeet_trainer.storage import Store
+from lorakeet_trainer.storage.store import Store
 from tests.support.hub import hub
 from tests.support.project import jsonl
 from tests.support.servers import web_server

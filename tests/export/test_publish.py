@@ -6,7 +6,7 @@ import pytest
 from lorakeet import Reason
 from lorakeet_trainer.export import merge
 from lorakeet_trainer.export.publish import RECORD
-from lorakeet_trainer.storage import Store, StoreUnavailable
+from lorakeet_trainer.storage.store import Store, StoreUnavailable
 from tests.support.hub import files_of, hub
 from tests.support.hub_uploads import READER, WRITER, Uploads
 from tests.support.project import assert_merged

@@ -9,8 +9,8 @@ import lorakeet_trainer.model  # noqa: F401
 from lorakeet_cli.main import main
 from lorakeet_trainer.local import train_job  # noqa: F401  (imported once, by the fork server)
 from lorakeet_trainer.model.forward import Forward
-from lorakeet_trainer.runs.checkpoints import Checkpoints
-from lorakeet_trainer.storage import Store
+from lorakeet_trainer.storage.checkpoints import Checkpoints
+from lorakeet_trainer.storage.store import Store
 
 
 def run_until(manifest, fatal, trace):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from lorakeet_trainer.model.attention import PACKABLE
+from lorakeet_trainer.model.layers.attention import PACKABLE
 from lorakeet_trainer.train.optimizer import Optimizer
 from tests.support.models import ARCHITECTURES, load_plain, rows
 from tests.support.project import gradient_norm, jsonl, load_adapted, mean_loss

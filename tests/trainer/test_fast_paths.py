@@ -6,12 +6,12 @@ import threading
 import pytest
 import torch
 
-from lorakeet_trainer.model import loss
-from lorakeet_trainer.model.attention import PACKABLE
+from lorakeet_trainer.model.cpu.short_attention import short_attention
 from lorakeet_trainer.model.forward import Forward
-from lorakeet_trainer.model.linear import frozen_linear
-from lorakeet_trainer.model.prefetch import Prefetcher
-from lorakeet_trainer.model.short_attention import short_attention
+from lorakeet_trainer.model.layers import logprobs as loss
+from lorakeet_trainer.model.layers.attention import PACKABLE
+from lorakeet_trainer.model.layers.linear import frozen_linear
+from lorakeet_trainer.model.weights.offload import Prefetcher
 from tests.support.project import Ran
 
 

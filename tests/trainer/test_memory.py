@@ -9,7 +9,7 @@ import transformers
 from benchmarks.shapes import LLAMA3_8B, MAVERICK
 from lorakeet.base import quantity_value
 from lorakeet.recipe import BaseModelSpec
-from lorakeet_trainer.model.frozen import Disk, StoredMatrix
+from lorakeet_trainer.model.weights.stored import Disk, StoredMatrix
 from tests.support.models import load_plain, make_tokenizer
 
 CPU = torch.device("cpu")

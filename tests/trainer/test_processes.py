@@ -13,7 +13,7 @@ from hack.control_plane import eventually, free_port
 from lorakeet import Reason, load_manifest
 from lorakeet.reports import Report, Task
 from lorakeet_trainer import pod
-from lorakeet_trainer.storage import Store
+from lorakeet_trainer.storage.store import Store
 from tests.support.models import rows, with_own_code
 from tests.support.project import jsonl
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from lorakeet_trainer.report import plots
+from lorakeet_trainer.results import plots
 from tests.support.models import load_plain, rows
 from tests.support.project import jsonl, load_adapted
 

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from lorakeet_trainer.model.forward import Forward
-from lorakeet_trainer.runs.checkpoints import Checkpoints
-from lorakeet_trainer.runs.folder import RunFolder
+from lorakeet_trainer.storage.checkpoints import Checkpoints
+from lorakeet_trainer.storage.run_folder import RunFolder
 from tests.support import killing
 
 RECIPE = {

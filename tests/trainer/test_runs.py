@@ -15,7 +15,7 @@ from lorakeet import Reason
 from lorakeet.job import Spec
 from lorakeet.manifest import parse_job
 from lorakeet_trainer.check import run_hash
-from lorakeet_trainer.storage import Store
+from lorakeet_trainer.storage.store import Store
 from tests.support.hub import commit_of, files_of, hub
 from tests.support.manifests import manifest
 from tests.support.models import load_plain, rows, with_own_code

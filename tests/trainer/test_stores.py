@@ -12,8 +12,8 @@ from hack.s3 import KEYS
 from lorakeet import Failure, Reason
 from lorakeet.recipe import Pretrained
 from lorakeet.uris import CACHE_VARIABLE, SecretRef
-from lorakeet_trainer.model.source import Source
-from lorakeet_trainer.storage import Store
+from lorakeet_trainer.storage.source import Source
+from lorakeet_trainer.storage.store import Store
 from tests.support.clouds import AZURE_KEY
 from tests.support.hub import files_of, hub
 from tests.support.project import assert_merged

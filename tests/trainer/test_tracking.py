@@ -11,7 +11,7 @@ import pytest
 
 from hack.control_plane import eventually, free_port, running
 from lorakeet import Reason
-from lorakeet_trainer.storage import Store
+from lorakeet_trainer.storage.store import Store
 from lorakeet_trainer.tracking import feed
 from tests.support.servers import web_server
 

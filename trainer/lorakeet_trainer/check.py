@@ -18,14 +18,14 @@ from lorakeet_trainer.data.pipeline import Pipeline
 from lorakeet_trainer.data.token_files import TokenWriter
 from lorakeet_trainer.export.publish import check_places
 from lorakeet_trainer.export.serving import unmerged_serving_problem
-from lorakeet_trainer.inputs import Inputs, open_inputs, versions_line
 from lorakeet_trainer.model.footprint import measure
 from lorakeet_trainer.model.init_from import EarlierAdapter
+from lorakeet_trainer.model.inputs import Inputs, open_inputs, versions_line
 from lorakeet_trainer.model.lora import attach_adapters, grow_embeddings, target_names, trainable
 from lorakeet_trainer.model.precision import choose_dtype
-from lorakeet_trainer.reporter import Reporter
-from lorakeet_trainer.runs.folder import Plan, RunFolder, check_output
-from lorakeet_trainer.storage import file_digest
+from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.storage.run_folder import Plan, RunFolder, check_output
+from lorakeet_trainer.storage.store import file_digest
 from lorakeet_trainer.tracking.feed import check_trackers
 
 log = logging.getLogger(__name__)

@@ -18,11 +18,11 @@ from lorakeet.manifest import parse_job
 from lorakeet.uris import join_uri
 from lorakeet_trainer.data.encode import Encoder
 from lorakeet_trainer.data.example import BadRow, Example
-from lorakeet_trainer.inputs import open_inputs
+from lorakeet_trainer.model.inputs import open_inputs
 from lorakeet_trainer.model.precision import choose_dtype
 from lorakeet_trainer.model.skeleton import auto_class
-from lorakeet_trainer.runs.folder import Result, RunFolder
-from lorakeet_trainer.storage import Store
+from lorakeet_trainer.storage.run_folder import Result, RunFolder
+from lorakeet_trainer.storage.store import Store
 
 
 def find_run(job: FineTuneJob, run_id: str | None) -> tuple[RunFolder, Result]:

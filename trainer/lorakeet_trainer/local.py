@@ -13,10 +13,10 @@ from lorakeet.reports import EXIT_INTERRUPTED, Task, estimate_for, exports_of, s
 from lorakeet.status import Status, utc_now
 from lorakeet_trainer.check import check
 from lorakeet_trainer.export.stage import export
-from lorakeet_trainer.launcher import Launcher, Layout
-from lorakeet_trainer.reporter import Reporter
+from lorakeet_trainer.process.launcher import Launcher, Layout
+from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.process.world import World
 from lorakeet_trainer.train.stage import train
-from lorakeet_trainer.train.world import World
 
 
 class Crashed(Exception):

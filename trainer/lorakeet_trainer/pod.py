@@ -11,9 +11,9 @@ from typing import cast
 
 from lorakeet.base import quantity_value
 from lorakeet.reports import EXIT_INTERRUPTED, REPORT_PREFIX, TASK_VARIABLE, Report, Stage, Task
-from lorakeet_trainer.launcher import Launcher, Layout
-from lorakeet_trainer.reporter import log_to_stderr
-from lorakeet_trainer.signals import exit_now, on_stop
+from lorakeet_trainer.process.launcher import Launcher, Layout
+from lorakeet_trainer.process.reporter import log_to_stderr
+from lorakeet_trainer.process.signals import exit_now, on_stop
 
 log = logging.getLogger("lorakeet_trainer.pod")
 

@@ -16,8 +16,8 @@ from lorakeet.data import Dataset, Format
 from lorakeet.errors import Failure, Reason
 from lorakeet.uris import join_uri, split_uri, without_query
 from lorakeet_trainer.data.layout import EXTENSIONS, choose_files, format_of, matching
-from lorakeet_trainer.hub import hub_client, hub_errors
-from lorakeet_trainer.storage import Store, StoreUnavailable, local_path
+from lorakeet_trainer.storage.hub import hub_client, hub_errors
+from lorakeet_trainer.storage.store import Store, StoreUnavailable, local_path
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from lorakeet.memory import MERGED_SHARD_BYTES
 from lorakeet.recipe import BaseModelSpec
 from lorakeet_trainer.export.fold import Changes
 from lorakeet_trainer.model.skeleton import build_skeleton, load_config
-from lorakeet_trainer.model.source import Source
-from lorakeet_trainer.runs.folder import Result
+from lorakeet_trainer.storage.run_folder import Result
+from lorakeet_trainer.storage.source import Source
 
 _HALVES = (torch.bfloat16, torch.float16)
 

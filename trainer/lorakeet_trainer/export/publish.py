@@ -13,9 +13,9 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.operating import Publication
 from lorakeet.uris import join_uri, split_uri
-from lorakeet_trainer.hub import hub_client, hub_errors
-from lorakeet_trainer.runs.folder import File, Stored, check_output
-from lorakeet_trainer.storage import LONG_PATIENCE, Store, file_digest
+from lorakeet_trainer.storage.hub import hub_client, hub_errors
+from lorakeet_trainer.storage.run_folder import File, Stored, check_output
+from lorakeet_trainer.storage.store import LONG_PATIENCE, Store, file_digest
 
 RECORD = "lorakeet-published.json"
 _CONFIGS = {"adapter": "adapter_config.json", "merged": "config.json"}

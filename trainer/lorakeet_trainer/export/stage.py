@@ -6,10 +6,10 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet_trainer.export.merge import merged_files
 from lorakeet_trainer.export.publish import Bundle, check_places, publish
-from lorakeet_trainer.model.source import Source
-from lorakeet_trainer.reporter import Reporter
-from lorakeet_trainer.runs.folder import ADAPTER_FILE, File, Result, RunFolder, Stored
-from lorakeet_trainer.storage import LONG_PATIENCE
+from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.storage.run_folder import ADAPTER_FILE, File, Result, RunFolder, Stored
+from lorakeet_trainer.storage.source import Source
+from lorakeet_trainer.storage.store import LONG_PATIENCE
 
 _AGAIN = "run the job again (in a cluster: set the annotation lorakeet.dev/requestedAt to a new value)"
 

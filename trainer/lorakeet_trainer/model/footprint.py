@@ -8,11 +8,11 @@ from lorakeet.job import Spec
 from lorakeet.memory import Footprint
 from lorakeet.recipe import Lora
 from lorakeet.status import DataCounts
-from lorakeet_trainer.model.experts import EXPERT_TENSORS, is_fused_experts, is_transposed
-from lorakeet_trainer.model.frozen import stored_bytes
-from lorakeet_trainer.model.load import storable
+from lorakeet_trainer.model.layers.experts import EXPERT_TENSORS, is_fused_experts, is_transposed
+from lorakeet_trainer.model.loading import storable
 from lorakeet_trainer.model.lora import target_names, trained_whole
 from lorakeet_trainer.model.skeleton import blocks_of, is_text
+from lorakeet_trainer.model.weights.stored import stored_bytes
 
 
 def _matrices(module: Any) -> list[tuple[int, int, int]]:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lorakeet_trainer.data.token_files import TARGET_BIT, unpack
-from lorakeet_trainer.model.attention import Attention, Packing
-from lorakeet_trainer.model.loss import cross_entropy_sum
+from lorakeet_trainer.model.layers.attention import Attention, Packing
+from lorakeet_trainer.model.layers.logprobs import cross_entropy_sum
 
 _positions: ContextVar[Tensor | None] = ContextVar("positions", default=None)  # those before a target, in this thread
 

@@ -12,8 +12,8 @@ from lorakeet.base import digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import Lora
 from lorakeet_trainer.model.lora import adapter_tensors
-from lorakeet_trainer.model.source import Source
-from lorakeet_trainer.storage import file_digest
+from lorakeet_trainer.storage.source import Source
+from lorakeet_trainer.storage.store import file_digest
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "rs_lora": "use_rslora", "dora": "use_dora"}

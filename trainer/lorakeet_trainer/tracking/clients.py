@@ -11,7 +11,7 @@ from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
 from lorakeet.base import Json
 from lorakeet.errors import Reason
 from lorakeet.uris import join_uri
-from lorakeet_trainer.storage import Store
+from lorakeet_trainer.storage.store import Store
 from lorakeet_trainer.tracking.feed import Heading, Outcome
 
 _UPLOAD_SECONDS = 30

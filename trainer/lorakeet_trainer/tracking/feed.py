@@ -21,7 +21,7 @@ from lorakeet.base import Json, Model
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.operating import Output, Tracking
-from lorakeet_trainer.runs.folder import RunFolder
+from lorakeet_trainer.storage.run_folder import RunFolder
 
 Notify = Callable[[str, str], None]
 Outcome = Literal["finished", "stopped", "failed"]

@@ -18,21 +18,21 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.placement import ADVICE, Hardware, Placement, place
 from lorakeet.recipe import Lora
-from lorakeet_trainer.inputs import Inputs
-from lorakeet_trainer.model.attention import choose_attention
-from lorakeet_trainer.model.compiled import compile_blocks, is_worthwhile
+from lorakeet_trainer.model.cpu.malloc import keep_freed_memory
 from lorakeet_trainer.model.footprint import block_sizes, measure
 from lorakeet_trainer.model.forward import Forward
-from lorakeet_trainer.model.host_memory import keep_freed_memory
 from lorakeet_trainer.model.init_from import EarlierAdapter
-from lorakeet_trainer.model.linear import fuse_linears
-from lorakeet_trainer.model.load import Loader
+from lorakeet_trainer.model.inputs import Inputs
+from lorakeet_trainer.model.layers.attention import choose_attention
+from lorakeet_trainer.model.layers.compiled import compile_blocks, is_worthwhile
+from lorakeet_trainer.model.layers.linear import fuse_linears
+from lorakeet_trainer.model.loading import Loader
 from lorakeet_trainer.model.lora import attach_adapters, grow_embeddings, trainable, trained_whole
 from lorakeet_trainer.model.skeleton import blocks_of, is_text
-from lorakeet_trainer.reporter import Reporter
-from lorakeet_trainer.runs.folder import Plan
+from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.process.world import World
+from lorakeet_trainer.storage.run_folder import Plan
 from lorakeet_trainer.train.schedule import Schedule
-from lorakeet_trainer.train.world import World
 
 log = logging.getLogger(__name__)
 

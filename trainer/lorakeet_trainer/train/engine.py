@@ -18,16 +18,16 @@ from torch import Tensor
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
-from lorakeet.memory import Cut
+from lorakeet.memory import MicroBatching
 from lorakeet.placement import ADVICE, Placement
 from lorakeet_trainer.data.token_files import TARGET_BIT, TokenFile
+from lorakeet_trainer.model.cpu.lanes import allows_lanes, lane_shares, side_by_side
 from lorakeet_trainer.model.forward import Forward
 from lorakeet_trainer.model.lora import trainable
-from lorakeet_trainer.reporter import Reporter
-from lorakeet_trainer.train.batching import packed_batches, padded_batches, share_out
-from lorakeet_trainer.train.lanes import allows_lanes, lane_shares, side_by_side
+from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.process.world import World
+from lorakeet_trainer.train.micro_batches import packed_batches, padded_batches, share_out
 from lorakeet_trainer.train.optimizer import Optimizer
-from lorakeet_trainer.train.world import World
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Abandoned(Exception):
 class CutTooLarge(Exception):
     """FSDP ran out of memory. Its ranks cannot redo a step on their own, so they must start again with this cut."""
 
-    def __init__(self, cut: Cut) -> None:
+    def __init__(self, cut: MicroBatching) -> None:
         super().__init__()
         self.cut = cut
 
@@ -63,7 +63,7 @@ def _targets(examples: Examples) -> int:
 
 class Engine:
     def __init__(
-        self, forward: Forward, spec: Spec, placement: Placement, cut: Cut, world: World, reporter: Reporter
+        self, forward: Forward, spec: Spec, placement: Placement, cut: MicroBatching, world: World, reporter: Reporter
     ) -> None:
         self.forward, self.cut, self._spec = forward, cut, spec
         self._blocks, self._sharded = len(placement.blocks), placement.strategy == "shard"
@@ -198,9 +198,9 @@ class Engine:
         tokens = sum(map(len, failed))
         may_recompute = self._spec.runtime.activation_checkpointing != "never"
         if len(failed) > 1:
-            self.cut = Cut(max(tokens // 2, 1), self.cut.recomputed)
+            self.cut = MicroBatching(max(tokens // 2, 1), self.cut.recomputed)
         elif may_recompute and self.cut.recomputed < self._blocks:
-            self.cut = Cut(
+            self.cut = MicroBatching(
                 self.cut.tokens, min(max(2 * self.cut.recomputed, math.ceil(self._blocks / 4)), self._blocks)
             )
         else:

@@ -13,13 +13,13 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.status import Progress
 from lorakeet_trainer.data.token_files import TokenFile
-from lorakeet_trainer.reporter import Reporter
-from lorakeet_trainer.runs.checkpoints import Checkpoints, Snapshot
+from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.process.world import World
+from lorakeet_trainer.storage.checkpoints import Checkpoints, Snapshot
 from lorakeet_trainer.tracking.feed import Feed
 from lorakeet_trainer.train.engine import Abandoned, Engine, StepResult
 from lorakeet_trainer.train.progress import display, progress_of
 from lorakeet_trainer.train.schedule import Schedule
-from lorakeet_trainer.train.world import World
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lorakeet.base import Json
 from lorakeet.recipe import Training
-from lorakeet_trainer.train.world import World
+from lorakeet_trainer.process.world import World
 
 
 class Optimizer:

@@ -11,24 +11,24 @@ import torch
 from lorakeet.base import digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
-from lorakeet.memory import Cut
+from lorakeet.memory import MicroBatching
 from lorakeet.reports import Saved
 from lorakeet_trainer.data.token_files import TokenFile
-from lorakeet_trainer.inputs import open_inputs, versions_line
 from lorakeet_trainer.model.init_from import EarlierAdapter
+from lorakeet_trainer.model.inputs import open_inputs, versions_line
 from lorakeet_trainer.model.precision import choose_dtype
-from lorakeet_trainer.reporter import Reporter
-from lorakeet_trainer.runs.checkpoints import Checkpoints, Snapshot
-from lorakeet_trainer.runs.folder import Plan, RunFolder
-from lorakeet_trainer.signals import on_stop
-from lorakeet_trainer.storage import LONG_PATIENCE
+from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.process.signals import on_stop
+from lorakeet_trainer.process.world import PeerLost, World
+from lorakeet_trainer.results.files import recorded_recipe, write_results
+from lorakeet_trainer.storage.checkpoints import Checkpoints, Snapshot
+from lorakeet_trainer.storage.run_folder import Plan, RunFolder
+from lorakeet_trainer.storage.store import LONG_PATIENCE
 from lorakeet_trainer.tracking.feed import tracked
 from lorakeet_trainer.train.answers import Examiner
 from lorakeet_trainer.train.assemble import Blueprint, assemble, choose_placement
 from lorakeet_trainer.train.engine import CutTooLarge, Engine
 from lorakeet_trainer.train.loop import FIRST_LOSS_SCALE, Loop, State
-from lorakeet_trainer.train.results import recorded_recipe, write_results
-from lorakeet_trainer.train.world import PeerLost, World
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
         sharded = placement.strategy == "shard"
         learnt = f"attempts/cut-{digest([spec.runtime.dump(exclude_defaults=True), _describe(world)])[:8]}.json"
         stored_cut = world.share((run.store.read(learnt) or b"") if sharded and world.rank == 0 else b"")
-        cut = Cut(**json.loads(stored_cut)) if stored_cut else placement.cut
+        cut = MicroBatching(**json.loads(stored_cut)) if stored_cut else placement.cut
         log.info("micro-batches of up to %d tokens, %d layers recomputed", cut.tokens, cut.recomputed)
         engine = Engine(forward, spec, placement, cut, world, reporter)
         tokens = (run.store.local or scratch) / "tokens"

@@ -18,8 +18,8 @@ from typing import IO
 
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, MAX_NOTICES, Report, Stage, Task
 from lorakeet.uris import CACHE_VARIABLE
-from lorakeet_trainer.reporter import safe
-from lorakeet_trainer.signals import on_stop
+from lorakeet_trainer.process.reporter import safe
+from lorakeet_trainer.process.signals import on_stop
 
 _TAIL_LINES = 12
 _SIBLING_SECONDS = 20  # for the others to notice that one has gone, and for the first to save
@@ -40,7 +40,7 @@ class Launcher:
         command = [
             sys.executable,
             "-m",
-            "lorakeet_trainer.worker",
+            "lorakeet_trainer.process.worker",
             stage,
             str(scratch),
             str(layout.node),

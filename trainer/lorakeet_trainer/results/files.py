@@ -12,15 +12,15 @@ from lorakeet.job import RECIPE_FIELDS, SECRET_REFS, Spec
 from lorakeet.reports import Notice
 from lorakeet.status import Progress, utc_now
 from lorakeet.uris import without_query
-from lorakeet_trainer.inputs import versions
+from lorakeet_trainer.model.inputs import versions
 from lorakeet_trainer.model.lora import adapter_tensors
 from lorakeet_trainer.model.skeleton import auto_class
-from lorakeet_trainer.report.page import report_page
-from lorakeet_trainer.runs.checkpoints import metrics_file
-from lorakeet_trainer.runs.folder import ADAPTER_FILE, METRICS, REPORT, File, Result, RunFolder
+from lorakeet_trainer.results.loading_code import loading_code
+from lorakeet_trainer.results.page import report_page
+from lorakeet_trainer.storage.checkpoints import metrics_file
+from lorakeet_trainer.storage.run_folder import ADAPTER_FILE, METRICS, REPORT, File, Result, RunFolder
 from lorakeet_trainer.train.answers import Answer
 from lorakeet_trainer.train.assemble import Blueprint
-from lorakeet_trainer.usage import loading_code
 
 
 def write_results(

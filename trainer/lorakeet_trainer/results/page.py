@@ -7,8 +7,8 @@ import jinja2
 from lorakeet.base import Json
 from lorakeet.reports import Notice
 from lorakeet.status import short_duration
-from lorakeet_trainer.report import plots
-from lorakeet_trainer.runs.folder import Result
+from lorakeet_trainer.results import plots
+from lorakeet_trainer.storage.run_folder import Result
 from lorakeet_trainer.train.answers import Answer
 
 

@@ -16,7 +16,7 @@ from obstore.store import AzureStore, GCSStore, LocalStore, S3Store
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.uris import PVC_ROOT, SecretRef, join_uri, split_uri
-from lorakeet_trainer.credentials import only_credentials_of, variables_of
+from lorakeet_trainer.storage.credentials import only_credentials_of, variables_of
 
 # How long a request is retried. The check should answer quickly; training should sit out an outage.
 SHORT_PATIENCE, LONG_PATIENCE = timedelta(seconds=12), timedelta(minutes=4)

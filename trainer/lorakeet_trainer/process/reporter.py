@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from lorakeet.errors import Failure
 from lorakeet.reports import MAX_NOTICES, Notice, Report
 from lorakeet.status import MAX_MESSAGE_LENGTH
-from lorakeet_trainer.redact import RedactingFormatter, printable, redact
+from lorakeet_trainer.process.redaction import RedactingFormatter, printable, redact
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from huggingface_hub import HfApi, constants, errors
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.uris import SecretRef
-from lorakeet_trainer.credentials import variables_of
-from lorakeet_trainer.storage import StoreUnavailable
+from lorakeet_trainer.storage.credentials import variables_of
+from lorakeet_trainer.storage.store import StoreUnavailable
 
 
 def hub_client(secret: SecretRef | None) -> HfApi:

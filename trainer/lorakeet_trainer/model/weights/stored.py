@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lorakeet.recipe import BaseModelSpec
-from lorakeet_trainer.model.linear import frozen_linear
-from lorakeet_trainer.model.prefetch import Prefetcher
+from lorakeet_trainer.model.layers.linear import frozen_linear
+from lorakeet_trainer.model.weights.offload import Prefetcher
 
 _NF4_BLOCK = 64
 

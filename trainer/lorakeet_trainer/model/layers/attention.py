@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
+from lorakeet_trainer.model.cpu.short_attention import short_attention, suits
 from lorakeet_trainer.model.precision import product_dtype
-from lorakeet_trainer.model.short_attention import short_attention, suits
 
 log = logging.getLogger(__name__)
 

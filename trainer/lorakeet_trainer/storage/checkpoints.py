@@ -14,8 +14,8 @@ from torch import Tensor
 
 from lorakeet.base import Json
 from lorakeet.reports import Saved
-from lorakeet_trainer.runs.folder import METRICS, File, RunFolder, Stored
-from lorakeet_trainer.storage import StoreUnavailable
+from lorakeet_trainer.storage.run_folder import METRICS, File, RunFolder, Stored
+from lorakeet_trainer.storage.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 

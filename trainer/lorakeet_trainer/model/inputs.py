@@ -11,7 +11,7 @@ from lorakeet.job import Spec
 from lorakeet.version import __version__
 from lorakeet_trainer.data.vocabulary import Vocabulary, load_tokenizer, model_stop_ids
 from lorakeet_trainer.model.skeleton import build_skeleton, load_config, max_positions
-from lorakeet_trainer.model.source import Source
+from lorakeet_trainer.storage.source import Source
 
 
 @dataclass(frozen=True)

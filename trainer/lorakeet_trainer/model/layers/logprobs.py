@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakeet_trainer.model.compiled import compiled
+from lorakeet_trainer.model.layers.compiled import compiled
 
 # Logits that are in float32 at a time: few enough for a CPU's cache, and many enough to spare a GPU launches.
 _SLICE = {"cpu": 1 << 19, "cuda": 1 << 25}

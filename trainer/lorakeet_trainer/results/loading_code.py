@@ -1,7 +1,7 @@
 """The code that loads a finished adapter."""
 
 from lorakeet.uris import split_uri
-from lorakeet_trainer.runs.folder import Result
+from lorakeet_trainer.storage.run_folder import Result
 
 
 def loading_code(result: Result, adapter: str) -> str:

@@ -17,17 +17,17 @@ from torch.nn.modules.module import (
 from lorakeet.errors import Failure, Reason
 from lorakeet.placement import Placement
 from lorakeet.recipe import BaseModelSpec
-from lorakeet_trainer.model.experts import (
+from lorakeet_trainer.model.cpu.malloc import release_mapped, tensors_outside_the_heap
+from lorakeet_trainer.model.layers.experts import (
     EXPERT_TENSORS,
     is_fused_experts,
     is_llama4,
     is_transposed,
     use_stored_experts,
 )
-from lorakeet_trainer.model.frozen import FROZEN_CLASSES, Disk, StoredMatrix
-from lorakeet_trainer.model.host_memory import release_mapped, tensors_outside_the_heap
-from lorakeet_trainer.model.prefetch import Prefetcher
 from lorakeet_trainer.model.skeleton import auto_class, blocks_of, is_linear, is_text
+from lorakeet_trainer.model.weights.offload import Prefetcher
+from lorakeet_trainer.model.weights.stored import FROZEN_CLASSES, Disk, StoredMatrix
 
 CPU = torch.device("cpu")
 

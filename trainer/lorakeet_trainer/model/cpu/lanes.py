@@ -12,7 +12,7 @@ import torch
 
 from lorakeet.placement import Placement
 from lorakeet_trainer.model.forward import Forward
-from lorakeet_trainer.train.batching import share_out
+from lorakeet_trainer.train.micro_batches import share_out
 
 T = TypeVar("T")
 

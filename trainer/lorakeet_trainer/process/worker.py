@@ -10,11 +10,11 @@ from pathlib import Path
 
 from lorakeet.errors import Failure
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, Report, Task
-from lorakeet_trainer.reporter import Reporter, log_to_stderr, safe
-from lorakeet_trainer.signals import exit_now
-from lorakeet_trainer.storage import StoreUnavailable
+from lorakeet_trainer.process.reporter import Reporter, log_to_stderr, safe
+from lorakeet_trainer.process.signals import exit_now
+from lorakeet_trainer.storage.store import StoreUnavailable
 
-log = logging.getLogger("lorakeet_trainer.worker")
+log = logging.getLogger("lorakeet_trainer.process.worker")
 
 
 class ReportFile:
@@ -49,8 +49,8 @@ def _run(stage: str, task: Task, place: list[int], reporter: Reporter, scratch: 
         export(task.job.spec, task.run_id, reporter, scratch)
         return 0
 
+    from lorakeet_trainer.process.world import PeerLost, World
     from lorakeet_trainer.train.stage import require_devices, train
-    from lorakeet_trainer.train.world import PeerLost, World
 
     require_devices(task.job.spec.resources.gpus, reporter)
     try:

@@ -17,7 +17,7 @@ from lorakeet.base import Json, Model
 from lorakeet.errors import Failure, Reason
 from lorakeet.status import DataCounts, Progress
 from lorakeet.uris import SecretRef, join_uri
-from lorakeet_trainer.storage import SHORT_PATIENCE, Store, file_digest, local_path
+from lorakeet_trainer.storage.store import SHORT_PATIENCE, Store, file_digest, local_path
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from lorakeet.base import digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import Pretrained
 from lorakeet.uris import CACHE_VARIABLE
-from lorakeet_trainer.hub import hub_client, hub_errors
-from lorakeet_trainer.storage import SHORT_PATIENCE, Store, file_digest
+from lorakeet_trainer.storage.hub import hub_client, hub_errors
+from lorakeet_trainer.storage.store import SHORT_PATIENCE, Store, file_digest
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")

@@ -1,0 +1,1 @@
+"""The layers and kernels that replace those of transformers and peft."""

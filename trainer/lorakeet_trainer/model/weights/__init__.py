@@ -1,0 +1,1 @@
+"""The forms in which frozen weights are stored, and the places where they wait."""

@@ -1,1 +1,0 @@
-"""The page by which people judge a run."""

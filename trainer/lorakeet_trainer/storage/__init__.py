@@ -1,0 +1,1 @@
+"""Object stores, the Hub, and what a run keeps in them."""
