@@ -12,7 +12,7 @@ import pytest
 from hack.control_plane import eventually, free_port, running
 from lorakeet import Reason
 from lorakeet_trainer.storage.store import Store
-from lorakeet_trainer.tracking import feed
+from lorakeet_trainer.tracking import trackers
 from tests.support.servers import web_server
 
 SPEC = {"training": {"maxSteps": 7}, "evaluation": {"datasets": [{"uri": "rows.jsonl", "limit": 2}], "everySteps": 100}}
@@ -93,7 +93,7 @@ def test_a_tracker_that_is_added_later_gets_the_steps_so_far(project):
 
 
 def test_trackers_that_are_down_or_hang_cost_a_warning_and_nothing_else(project, monkeypatch):
-    monkeypatch.setattr(feed, "PARTING_SECONDS", 12)
+    monkeypatch.setattr(trackers, "SHUTDOWN_SECONDS", 12)
     with web_server(lambda _: (503, {}, b"")) as down:
         for name, value in {"MODE": "online", "BASE_URL": down, "API_KEY": "k" * 40}.items():
             monkeypatch.setenv(f"WANDB_{name}", value)
@@ -104,5 +104,5 @@ def test_trackers_that_are_down_or_hang_cost_a_warning_and_nothing_else(project,
 
 def test_the_check_names_a_missing_client_or_server(project, monkeypatch):
     assert "MLflow has no server" in project.check(tracking={"mlflow": {}}).log
-    monkeypatch.setattr(feed, "find_spec", lambda _: None)
+    monkeypatch.setattr(trackers, "find_spec", lambda _: None)
     assert "[tracking] extra" in project.refusal("InvalidSpec", tracking={"wandb": {}})

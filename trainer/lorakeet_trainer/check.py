@@ -26,7 +26,7 @@ from lorakeet_trainer.model.precision import choose_dtype
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.storage.run_folder import Plan, RunFolder, check_output
 from lorakeet_trainer.storage.store import file_digest
-from lorakeet_trainer.tracking.feed import check_trackers
+from lorakeet_trainer.tracking.trackers import check_trackers
 
 log = logging.getLogger(__name__)
 

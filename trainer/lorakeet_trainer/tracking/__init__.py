@@ -1,1 +1,1 @@
-"""Experiment trackers."""
+"""This package sends a run's metrics to experiment trackers."""

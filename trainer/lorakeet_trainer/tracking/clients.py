@@ -1,4 +1,4 @@
-"""Opens and ends a run in each tracker, through accelerate. Every attempt at a Lorakeet run joins the same one."""
+"""These clients open and end a run in each tracker. Every attempt at a Lorakeet run joins the same tracker run."""
 
 import os
 import time
@@ -12,22 +12,26 @@ from lorakeet.base import Json
 from lorakeet.errors import Reason
 from lorakeet.uris import join_uri
 from lorakeet_trainer.storage.store import Store
-from lorakeet_trainer.tracking.feed import Heading, Outcome
+from lorakeet_trainer.tracking.trackers import Header, Outcome
 
 _UPLOAD_SECONDS = 30
 
 
 class Client(ABC):
-    tracker: Any
-    next_step = 0  # the first that the tracker lacks
+    """A client talks to one tracker, through accelerate."""
 
-    def __init__(self, heading: Heading, scratch: Path) -> None:
-        self.heading, self.scratch, output = heading, scratch, heading.output
-        self.store = Store(join_uri(output.uri, heading.run_id), Reason.OUTPUT_NOT_WRITABLE, secret=output.secret_ref)
+    tracker: Any
+    next_step = 0  # This is the first step that the tracker lacks.
+
+    def __init__(self, header: Header, scratch: Path) -> None:
+        self.header = header
+        self.scratch = scratch
+        output = header.output
+        self.store = Store(join_uri(output.uri, header.run_id), Reason.OUTPUT_NOT_WRITABLE, secret=output.secret_ref)
 
     @abstractmethod
     def open(self) -> None:
-        """May be called again after a failure."""
+        """Starts or rejoins the tracker's run. It may be called again after a failure."""
 
     def log(self, values: Json, step: int) -> None:
         self.tracker.log(values, step=step)
@@ -40,16 +44,16 @@ class Wandb(Client):
     def open(self) -> None:
         import wandb
 
-        wanted = self.heading.tracking.wandb
+        wanted = self.header.tracking.wandb
         assert wanted
         self.tracker = WandBTracker(
             wanted.project or os.environ.get("WANDB_PROJECT", "lorakeet"),
             entity=wanted.entity,
-            name=wanted.run_name or self.heading.run_id,
-            id=self.heading.key,
+            name=wanted.run_name or self.header.run_id,
+            id=self.header.key,
             resume="allow",
             dir=os.environ.get("WANDB_DIR", self.scratch),
-            config=self.heading.parameters,
+            config=self.header.parameters,
             # These would describe this process, and not the trainer.
             settings=wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True),
         )
@@ -69,24 +73,26 @@ class Mlflow(Client):
     def open(self) -> None:
         import mlflow
 
-        wanted = self.heading.tracking.mlflow
+        wanted = self.header.tracking.mlflow
         assert wanted
         if not (server := wanted.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")):
             raise ValueError("set tracking.mlflow.trackingUri or MLFLOW_TRACKING_URI")
         mlflow.set_tracking_uri(server)
         name = wanted.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "lorakeet")
-        client, experiment = mlflow.MlflowClient(), mlflow.set_experiment(name).experiment_id
-        # Not the tracker's `start`, which puts the experiment's name into a query unquoted.
+        client = mlflow.MlflowClient()
+        experiment = mlflow.set_experiment(name).experiment_id
+        # The tracker's `start` is not used, because it puts the experiment's name into a query unquoted.
         if not (run := mlflow.active_run()):
-            earlier = client.search_runs([experiment], f"tags.`lorakeet.key` = '{self.heading.key}'")
+            earlier = client.search_runs([experiment], f"tags.`lorakeet.key` = '{self.header.key}'")
             run = mlflow.start_run(
                 run_id=earlier[0].info.run_id if earlier else None,
-                run_name=wanted.run_name or self.heading.run_id,
-                tags={"lorakeet.key": self.heading.key, "lorakeet.runId": self.heading.run_id},
+                run_name=wanted.run_name or self.header.run_id,
+                tags={"lorakeet.key": self.header.key, "lorakeet.runId": self.header.run_id},
             )
         self.tracker = MLflowTracker(name)
-        if not run.data.params:  # MLflow refuses to change one, and a moved file changes the spec and not the run
-            self.tracker.store_init_configuration(self.heading.parameters)
+        # MLflow refuses to change a parameter, and a moved file changes the spec but not the run.
+        if not run.data.params:
+            self.tracker.store_init_configuration(self.header.parameters)
         history = [client.get_metric_history(run.info.run_id, key) for key in ("train/loss", "eval/loss")]
         self.next_step = max((metric.step + 1 for metrics in history for metric in metrics), default=0)
 

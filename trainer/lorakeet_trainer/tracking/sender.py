@@ -1,4 +1,4 @@
-"""The process that passes a feed on to one tracker: `python -m lorakeet_trainer.tracking.sender NAME FOLDER`."""
+"""This process sends the log of metrics to one tracker: `python -m lorakeet_trainer.tracking.sender NAME FOLDER`."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from accelerate import PartialState
 
 from lorakeet.base import Json
 from lorakeet_trainer.tracking.clients import CLIENTS
-from lorakeet_trainer.tracking.feed import Heading
+from lorakeet_trainer.tracking.trackers import LOG, Header, error_file
 
 _NAMES = {"loss": "train/loss", "gradNorm": "train/grad_norm", "learningRate": "train/learning_rate"}
 _NAMES |= {"evalLoss": "eval/loss"}
@@ -36,25 +36,25 @@ def _values(row: Json) -> Json:
     return {name: row[key] for key, name in _NAMES.items() if key in row} | speed
 
 
-def _persist(action: Callable[[], None], feed: Path, trouble: Path) -> None:
-    """Tries again for as long as training goes on, and once more after that."""
+def _retry(action: Callable[[], None], log: Path, errors: Path) -> None:
+    """Retries an action for as long as training goes on, and once more after that."""
     pause = 1
     while True:
-        last_try = _has_ended(feed)
+        last_try = _has_ended(log)
         try:
             return action()
-        except Exception as error:  # the clients raise many kinds
-            trouble.write_text(f"{type(error).__name__}: {error}"[:4000], errors="replace")
+        except Exception as error:  # The clients raise errors of many kinds.
+            errors.write_text(f"{type(error).__name__}: {error}"[:4000], errors="replace")
             if last_try:
                 os._exit(1)
         for _ in range(pause):
-            time.sleep(0 if _has_ended(feed) else 1)
+            time.sleep(0 if _has_ended(log) else 1)
         pause = min(2 * pause, 60)
 
 
-def _has_ended(feed: Path) -> bool:
-    with feed.open("rb") as file:
-        file.seek(max(feed.stat().st_size - 32, 0))
+def _has_ended(log: Path) -> bool:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 32, 0))
         return b'{"outcome"' in file.read()
 
 
@@ -64,23 +64,24 @@ def _end_with_parent() -> None:
 
 
 def main() -> None:
-    name, folder = sys.argv[1], Path(sys.argv[2])
+    name = sys.argv[1]
+    folder = Path(sys.argv[2])
     threading.Thread(target=_end_with_parent, daemon=True).start()
     # This process tries again by itself, and should say early that it has to.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
-    PartialState(cpu=True)  # accelerate's trackers log through it
-    lines = _followed(folder / "feed.jsonl")
-    client = CLIENTS[name](Heading.model_validate(next(lines)), folder / name)
+    PartialState(cpu=True)  # The trackers of accelerate log through this object.
+    lines = _followed(folder / LOG)
+    client = CLIENTS[name](Header.model_validate(next(lines)), folder / name)
     client.scratch.mkdir()
-    persist = partial(_persist, feed=folder / "feed.jsonl", trouble=folder / f"{name}.trouble")
-    persist(client.open)
+    retry = partial(_retry, log=folder / LOG, errors=error_file(folder, name))
+    retry(client.open)
     for row in lines:
         if "outcome" in row:
-            persist(partial(client.end, row["outcome"]))
+            retry(partial(client.end, row["outcome"]))
             os._exit(0)
         if row["step"] >= client.next_step:
-            persist(partial(client.log, _values(row), row["step"]))
+            retry(partial(client.log, _values(row), row["step"]))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from lorakeet_trainer.data.token_files import TokenFile
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
 from lorakeet_trainer.storage.checkpoints import Checkpoints, Snapshot
-from lorakeet_trainer.tracking.feed import Feed
+from lorakeet_trainer.tracking.trackers import Trackers
 from lorakeet_trainer.train.engine import Abandoned, Engine, StepResult
 from lorakeet_trainer.train.progress import display, progress_of
 from lorakeet_trainer.train.schedule import Schedule
@@ -78,7 +78,7 @@ class Loop:
         tensors = {f"{part}/{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
         return Snapshot(self.state.dump(), tensors, [dict(row) for row in self.metrics])
 
-    def run(self, feed: Feed | None = None) -> bool:
+    def run(self, feed: Trackers | None = None) -> bool:
         """True when training is complete; False when it stopped or paused, and saved."""
         state, total = self.state, self.schedule.total
         self._report()

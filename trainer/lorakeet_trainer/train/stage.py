@@ -24,7 +24,7 @@ from lorakeet_trainer.results.files import recorded_recipe, write_results
 from lorakeet_trainer.storage.checkpoints import Checkpoints, Snapshot
 from lorakeet_trainer.storage.run_folder import Plan, RunFolder
 from lorakeet_trainer.storage.store import LONG_PATIENCE
-from lorakeet_trainer.tracking.feed import tracked
+from lorakeet_trainer.tracking.trackers import tracked
 from lorakeet_trainer.train.answers import Examiner
 from lorakeet_trainer.train.assemble import Blueprint, assemble, choose_placement
 from lorakeet_trainer.train.engine import CutTooLarge, Engine

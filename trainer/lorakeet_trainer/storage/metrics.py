@@ -1,0 +1,21 @@
+"""This module defines the rows of a run's `metrics.jsonl`, and writes them."""
+
+import json
+from typing import NotRequired, TypedDict
+
+
+class MetricsRow(TypedDict):
+    """A row holds the figures of one step. Step 0 has only the evaluation before training."""
+
+    step: int
+    loss: NotRequired[float]
+    gradNorm: NotRequired[float]
+    learningRate: NotRequired[float]
+    tokens: NotRequired[int]
+    seconds: NotRequired[float]
+    evalLoss: NotRequired[float]
+
+
+def metrics_file(metrics: list[MetricsRow]) -> bytes:
+    """Returns the content of `metrics.jsonl`, which has a line for each row."""
+    return "".join(json.dumps(row) + "\n" for row in metrics).encode()
