@@ -22,6 +22,8 @@ NOT_EXPANDED = ("evaluation.datasets", "pod.", "conditions", "ledger")
 def _type_of(node: Json) -> str:
     if "enum" in node:
         return ", ".join(f"`{value}`" for value in node["enum"])
+    if node.get("pattern") == "^auto$":
+        return f"integer ≥ {node['minimum']}, ≤ {node['maximum']}, or `auto`"
     if "type" not in node:
         return "quantity"
     if node["type"] == "array":

@@ -1,11 +1,29 @@
 """The spec's fields that decide where and how fast a job runs, never what it learns."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WithJsonSchema, WrapValidator
 
 from lorakeet.base import Count, Name, Quantity, Rule, SpecModel, Whole
 from lorakeet.uris import ModelUri, OutputUri, SecretRef
+
+Strategy = Literal["replicate", "split", "shard"]
+MAX_GPUS = 64
+
+
+def _count_or_auto(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Gives one error for the field, where pydantic would give one for each of its two types."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"must be a whole number from 0 to {MAX_GPUS}, or auto") from None
+
+
+GpuCount = Annotated[
+    Annotated[Whole, Field(le=MAX_GPUS)] | Literal["auto"],
+    WrapValidator(_count_or_auto),
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": "^auto$", "minimum": 0, "maximum": MAX_GPUS}),
+]
 
 
 class Publication(SpecModel):
@@ -25,32 +43,53 @@ class Output(SpecModel):
     merge: bool = False
     """Also write the base model with the adapter folded in, in 16 bits, to `<run id>/merged/`."""
     publish: list[Publication] = Field(default=[], max_length=8)
-    """Stable places to serve from."""
+    """Stable locations to serve from."""
 
     rules = (
         Rule(
             "!has(self.publish) || self.publish.all(a, self.publish.exists_one(b, a.uri == b.uri))",
-            lambda output: len({place.uri.rstrip("/") for place in output.publish}) == len(output.publish),
+            lambda output: len({target.uri.rstrip("/") for target in output.publish}) == len(output.publish),
             "give each entry of publish a uri of its own",
         ),
     )
 
     @property
     def merges(self) -> bool:
-        return self.merge or any(place.content == "merged" for place in self.publish)
+        return self.merge or any(target.content == "merged" for target in self.publish)
 
 
 class Resources(SpecModel):
     nodes: Annotated[Count, Field(le=256)] = 1
     """Training pods."""
-    gpus: Annotated[Whole, Field(le=64)] = 1
-    """GPUs on each node; 0 trains on the CPU."""
+    gpus: GpuCount = 1
+    """GPUs on each node; 0 trains on the CPU. `auto` takes the fewest that fit, up to 8, and needs `gpuMemory`."""
+    gpu_memory: Quantity | None = None
+    """One card's memory. With it, the check plans the strategy and refuses a job that cannot fit. It picks no node."""
     gpu_resource_name: Name = "nvidia.com/gpu"
     """The name under which nodes advertise their GPUs."""
     cpu: Quantity | None = None
     """Each training pod's CPU request."""
     memory: Quantity | None = None
     """Each training pod's memory request and limit. When unset, the request is the check's estimate."""
+
+    rules = (
+        Rule(
+            "!has(self.gpus) || type(self.gpus) == int || has(self.gpuMemory)",
+            lambda resources: resources.gpus != "auto" or resources.gpu_memory is not None,
+            "gpus: auto needs gpuMemory, the memory of one card, such as 80Gi",
+        ),
+    )
+
+    @property
+    def uses_gpus(self) -> bool:
+        """Whether training runs on GPUs."""
+        return self.gpus != 0
+
+    @property
+    def gpu_count(self) -> int:
+        """The number of GPUs on each node, in a spec that `lorakeet.planning.resolved` has returned."""
+        assert self.gpus != "auto", "resolve the spec first"
+        return self.gpus
 
 
 class HelperPods(SpecModel):
@@ -75,7 +114,7 @@ class Runtime(SpecModel):
     offload: Literal["none", "cpu", "disk"] = "none"
     """Where frozen layers that do not fit may wait; `disk` fills host memory first."""
     max_memory: MaxMemory = MaxMemory()
-    """Caps on the frozen weights kept in each place."""
+    """Caps on the frozen weights kept in each kind of memory."""
     attention: Literal["auto", "sdpa", "flash", "eager"] = "auto"
     """`auto` is `flash` where the GPU and the model allow it, and else `sdpa`."""
     activation_checkpointing: Literal["auto", "always", "never"] = "auto"

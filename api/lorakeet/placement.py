@@ -1,41 +1,63 @@
-"""Decides where the weights go and how a step is cut, from the spec, the model's footprint and the memory at hand."""
+"""Decides where the weights go and how a step is computed, on the hardware that a trainer finds."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
-from lorakeet.base import as_quantity, quantity_value
+from lorakeet.base import as_quantity
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
-from lorakeet.memory import Footprint, MicroBatching, activation_bytes, training_bytes
+from lorakeet.layout import DISK_HOST_CACHE, PROCESS_OVERHEAD, Hardware, Layout, Tier, cap_of, choose_layout
+from lorakeet.memory import Cut, Footprint, MicroBatching
+from lorakeet.operating import Strategy
+from lorakeet.remedies import advice
+from lorakeet.reserves import GIB, GPU_OVERHEAD, GPU_USABLE, tensor_room
+from lorakeet.sizing import (
+    CPU_ACTIVATION_ROOM,
+    FULL_SPEED_TOKENS,
+    choose_micro_batching,
+    estimate,
+    exceeded_host_cap,
+    fastest_micro_batching,
+    host_overhead,
+    host_request,
+    planned_layout,
+)
 
-GIB = 2**30
-Strategy = Literal["replicate", "split", "shard"]
-Place = Literal["device", "cpu", "disk"]
+__all__ = [
+    "ADVICE",
+    "CPU_ACTIVATION_ROOM",
+    "DISK_HOST_CACHE",
+    "FULL_SPEED_TOKENS",
+    "GIB",
+    "GPU_OVERHEAD",
+    "GPU_USABLE",
+    "PROCESS_OVERHEAD",
+    "Cut",
+    "Hardware",
+    "Place",
+    "Placement",
+    "Strategy",
+    "Tier",
+    "choose_cut",
+    "estimate",
+    "place",
+]
 
-GPU_OVERHEAD = 1 * GIB  # the CUDA context, library workspaces and NCCL's buffers
-GPU_USABLE = 0.92  # the rest goes to the allocator's fragmentation
-PROCESS_OVERHEAD = {"cpu": 0.7 * GIB, "gpu": 3 * GIB}  # Python with torch and transformers loaded
-# Past these, a larger micro-batch no longer makes the matrix products faster.
-FULL_SPEED_TOKENS = {"cpu": 1024, "gpu": 8192}
-CPU_ACTIVATION_ROOM = 4 * GIB
-DISK_HOST_CACHE = 32 * GIB  # how much host memory `offload: disk` fills, where nothing says how much there is
-
-
-@dataclass(frozen=True)
-class Hardware:
-    nodes: int
-    devices: int  # GPUs, or CPU processes, on each node
-    gpu_memory: float | None  # None on the CPU
-    host_memory: float
+# These are released names. `lorakeet.planning.advice` gives the advice that applies to a job.
+Place = Tier
+choose_cut = choose_micro_batching
+ADVICE = "set model.quantization to nf4, use more GPUs, or set runtime.offload"
 
 
 @dataclass(frozen=True)
 class Placement:
+    """Where a model's blocks are, and how a step runs through them."""
+
     strategy: Strategy
     why: str
-    blocks: list[tuple[int, Place]]  # for each, the device that computes it and where its weights wait
+    blocks: list[tuple[int, Tier]]  # for each, the device that computes it and where its weights wait
     micro_batching: MicroBatching
+    peak_bytes: float = 0  # the planned allocation on the fullest GPU, before any reserve; 0 on the CPU
 
     @property
     def cut(self) -> MicroBatching:
@@ -43,145 +65,72 @@ class Placement:
         return self.micro_batching
 
 
-def _cap(quantity: str | None) -> float:
-    return math.inf if quantity is None else quantity_value(quantity)
-
-
-def _smallest_cut(spec: Spec, footprint: Footprint) -> MicroBatching:
-    recomputed = 0 if spec.runtime.activation_checkpointing == "never" else footprint.block_count
-    return MicroBatching(spec.runtime.micro_batch_tokens or footprint.longest_tokens, recomputed)
-
-
-def choose_cut(spec: Spec, footprint: Footprint, room: float, kind: str) -> MicroBatching:
-    """The fastest cut that fits. Recomputing costs more than a smaller micro-batch, down to a quarter of full speed."""
-    full, runtime = FULL_SPEED_TOKENS[kind], spec.runtime
-    sizes = [runtime.micro_batch_tokens] if runtime.micro_batch_tokens else [full, full // 2, full // 4]
-    fixed = {"never": [0], "always": [footprint.block_count]}
-    counts = fixed.get(runtime.activation_checkpointing, range(footprint.block_count + 1))
-    cuts = (MicroBatching(tokens, count) for count in counts for tokens in sizes)
-    return next((cut for cut in cuts if activation_bytes(footprint, cut) <= room), _smallest_cut(spec, footprint))
-
-
-def _working_bytes(spec: Spec, footprint: Footprint) -> float:
-    """The least that a device needs besides the frozen weights."""
-    return training_bytes(footprint, spec.training.optimizer) + activation_bytes(
-        footprint, _smallest_cut(spec, footprint)
-    )
-
-
-def _sharded_bytes(footprint: Footprint, ranks: int) -> float:
-    """A rank's share, and whole copies of the block in use and the next one."""
-    return footprint.block_weights / ranks + (2 * footprint.largest_block if ranks > 1 else 0)
-
-
-def _host_cap(spec: Spec, footprint: Footprint, hardware: Hardware) -> float:
-    """For the frozen weights of all of a node's processes."""
-    if spec.runtime.max_memory.cpu:
-        return _cap(spec.runtime.max_memory.cpu)
-    each = PROCESS_OVERHEAD["gpu"] if hardware.gpu_memory else PROCESS_OVERHEAD["cpu"] + _working_bytes(spec, footprint)
-    return 0.8 * hardware.host_memory - hardware.devices * each
-
-
 def place(spec: Spec, footprint: Footprint, block_sizes: list[int], hardware: Hardware) -> Placement:
-    runtime, ranks = spec.runtime, hardware.nodes * hardware.devices
-    host = _host_cap(spec, footprint, hardware)
-    if hardware.gpu_memory:
-        usable = hardware.gpu_memory * GPU_USABLE - GPU_OVERHEAD
-        room = min(usable - _working_bytes(spec, footprint), _cap(runtime.max_memory.gpu))
-    else:
-        room = host / (1 if runtime.strategy == "split" else hardware.devices)
-    room -= footprint.other_weights
-    strategy, why = _choose_strategy(spec, footprint, hardware, room)
+    """Returns the fastest placement that fits the hardware and the pod's memory request."""
+    on_gpu = hardware.gpu_memory is not None
+    request = math.inf
+    if on_gpu and spec.resources.uses_gpus:
+        request = cap_of(spec.resources.memory) if spec.resources.memory else host_request(spec, footprint)
 
-    if strategy == "shard":
-        blocks: list[tuple[int, Place]] = [(0, "device")] * len(block_sizes)
-        resident = _sharded_bytes(footprint, ranks)
-    else:
-        devices = hardware.devices if strategy == "split" and hardware.gpu_memory else 1
-        spare_host = host / (1 if strategy == "split" else hardware.devices) if hardware.gpu_memory else 0
-        blocks = _fill(spec, block_sizes, footprint.other_weights, devices, room, spare_host)
-        on_first = [size for size, block in zip(block_sizes, blocks, strict=True) if block == (0, "device")]
-        resident = sum(on_first)
-    stated_cap = runtime.max_memory.gpu if hardware.gpu_memory else runtime.max_memory.cpu
-    if stated_cap and runtime.offload == "none" and resident and resident + footprint.other_weights > _cap(stated_cap):
-        raise Failure(Reason.INVALID_SPEC, f"the weights do not fit in runtime.maxMemory ({stated_cap}); {ADVICE}")
-    if not hardware.gpu_memory:
-        return Placement(strategy, why, blocks, choose_cut(spec, footprint, CPU_ACTIVATION_ROOM, "cpu"))
-    spare = usable - resident - footprint.other_weights - training_bytes(footprint, spec.training.optimizer)
-    return Placement(strategy, why, blocks, choose_cut(spec, footprint, spare, "gpu"))
+    layout, why = choose_layout(spec, footprint, block_sizes, hardware)
+    if on_gpu and spec.resources.gpu_memory and _least_host_bytes(layout) > request:
+        planned = planned_layout(spec, footprint).strategy
+        if planned != layout.strategy:
+            why = f"the pod's memory request was sized for it, and is too small for {layout.strategy}"
+            layout = replace(layout, strategy=planned)
+    _check_caps(layout, request)
 
-
-ADVICE = "set model.quantization to nf4, use more GPUs, or set runtime.offload"
-
-
-def _choose_strategy(spec: Spec, footprint: Footprint, hardware: Hardware, room: float) -> tuple[Strategy, str]:
-    ranks = hardware.nodes * hardware.devices
-    if spec.runtime.strategy != "auto":
-        return ("replicate" if ranks == 1 else spec.runtime.strategy), "as the spec asks"
-    if ranks == 1:
-        return "replicate", "there is one device"
-    need = (
-        f"its blocks take {as_quantity(footprint.block_weights)} and a device has room for {as_quantity(max(room, 0))}"
-    )
-    if footprint.block_weights <= room:
-        return "replicate", f"the model fits on each device: {need}"
-    if _sharded_bytes(footprint, ranks) <= room:
-        return "shard", f"the model fits only when shared out: {need}"
-    if spec.runtime.offload != "none":
-        return "split", f"the model does not fit even when shared out, so some layers are offloaded: {need}"
-    return ("split" if hardware.nodes == 1 and hardware.gpu_memory else "shard"), f"nothing else comes closer: {need}"
-
-
-def _fill(spec: Spec, sizes: list[int], other: int, devices: int, room: float, host: float) -> list[tuple[int, Place]]:
-    """Consecutive blocks on each device, in equal shares. The first device also holds the embeddings and the head."""
-    share, before = (sum(sizes) + other) / devices, float(other)
-    rooms = [room, *[room + other] * (devices - 1)]
-    blocks: list[tuple[int, Place]] = []
-    for size in sizes:
-        device = min(int((before + size / 2) / share), devices - 1)
-        before += size
-        # Without offload, let the allocator decide: the estimate may be too careful.
-        if size <= rooms[device] or spec.runtime.offload == "none":
-            rooms[device] -= size
-            blocks.append((device, "device"))
-        elif size <= host or spec.runtime.offload == "cpu":
-            host -= size
-            blocks.append((device, "cpu"))
-        else:
-            blocks.append((device, "disk"))
-    if spec.runtime.max_memory.cpu and host < 0:
-        message = "the offloaded weights do not fit in runtime.maxMemory.cpu; raise it, or set runtime.offload to disk"
-        raise Failure(Reason.INVALID_SPEC, message)
-    return blocks
-
-
-def estimate(spec: Spec, footprint: Footprint) -> tuple[float, float]:
-    """The least GPU memory for each GPU, and the host memory for each pod. `auto` is counted as `replicate`."""
-    runtime, gpus = spec.runtime, spec.resources.gpus
-    devices = max(gpus, 1)
-    processes = 1 if runtime.strategy == "split" else devices
-    blocks = float(footprint.block_weights)
-    if runtime.strategy == "shard":
-        blocks = _sharded_bytes(footprint, spec.resources.nodes * devices)
-    elif runtime.strategy == "split":
-        blocks /= devices
-    disk_cache = _cap(runtime.max_memory.cpu) if runtime.max_memory.cpu else DISK_HOST_CACHE
-    # A checkpoint is copied to host memory before it is written.
-    snapshot = 12 * footprint.trainable_parameters
-    if not gpus:
-        weights = footprint.other_weights + blocks
-        if runtime.offload == "disk":
-            weights = max(min(weights, disk_cache), footprint.other_weights)
-        step = activation_bytes(footprint, choose_cut(spec, footprint, CPU_ACTIVATION_ROOM, "cpu"))
-        return 0, PROCESS_OVERHEAD["cpu"] + weights + training_bytes(footprint, spec.training.optimizer) + max(
-            step, snapshot
+    blocks = _blocks(layout, request)
+    if hardware.gpu_memory is None:
+        return Placement(
+            layout.strategy, why, blocks, choose_micro_batching(spec, footprint, CPU_ACTIVATION_ROOM, "cpu")
         )
-    waiting = 0.0
-    if runtime.offload != "none":
-        capped = max(_cap(runtime.max_memory.gpu) - footprint.other_weights, 0) if runtime.max_memory.gpu else 0
-        waiting, blocks = max(blocks - capped, 0) * devices, min(blocks, capped)
-        waiting = min(waiting, disk_cache) if runtime.offload == "disk" else waiting
-    elif runtime.strategy == "shard" and spec.model.quantization != "none":
-        waiting = footprint.block_weights * devices  # each rank quantizes everything before it keeps its share
-    gpu = (footprint.other_weights + blocks + _working_bytes(spec, footprint) + GPU_OVERHEAD) / GPU_USABLE
-    return gpu, processes * (PROCESS_OVERHEAD["gpu"] + 4 * footprint.largest_matrix) + waiting + snapshot
+    room = tensor_room(hardware.gpu_memory)
+    micro_batching = fastest_micro_batching(spec, footprint, "gpu", lambda it: layout.peak_bytes(it) <= room)
+    return Placement(layout.strategy, why, blocks, micro_batching, layout.peak_bytes(micro_batching))
+
+
+def _least_host_bytes(layout: Layout) -> float:
+    """Returns the host memory that a GPU layout cannot do without. Weights that may go to disk are no part of it."""
+    return host_overhead(layout) + (layout.offloaded_bytes if layout.spec.runtime.offload == "cpu" else 0)
+
+
+def _check_caps(layout: Layout, request: float) -> None:
+    """Raises a Failure if the layout breaks a cap that the spec states or implies."""
+    spec = layout.spec
+    runtime = spec.runtime
+    free = layout.hardware.gpu_memory
+    stated = runtime.max_memory.cpu if free is None else runtime.max_memory.gpu
+    if stated and runtime.offload == "none":
+        held = [device for device, run in enumerate(layout.runs) if run]
+        if any(layout.block_bytes(device) + layout.other_bytes(device) > cap_of(stated) for device in held):
+            fix = advice(spec, layout.footprint, layout.hardware)
+            raise Failure(Reason.INVALID_SPEC, f"the weights do not fit in runtime.maxMemory ({stated}); {fix}")
+    if field := exceeded_host_cap(layout):
+        problem = f"the offloaded weights ({as_quantity(layout.offloaded_bytes)}) do not fit in {field}"
+        raise Failure(Reason.INVALID_SPEC, f"{problem}; raise it, or set runtime.offload to disk")
+    sized_by_card = free is not None and spec.resources.gpu_memory and not spec.resources.memory
+    if sized_by_card and _least_host_bytes(layout) > request:
+        raise Failure(
+            Reason.INVALID_SPEC,
+            f"a GPU has {as_quantity(free or 0)} free, and resources.gpuMemory says {spec.resources.gpu_memory}, "
+            "so the pod requested too little memory for the offloaded weights; lower resources.gpuMemory",
+        )
+
+
+def _blocks(layout: Layout, request: float) -> list[tuple[int, Tier]]:
+    """Returns each block's device and tier. `offload: disk` fills host memory first, as far as the request goes."""
+    cache = 0.0
+    if layout.hardware.gpu_memory is not None:
+        cache = min(layout.host_room, request - host_overhead(layout)) / layout.processes
+    blocks: list[tuple[int, Tier]] = []
+    for device, run in enumerate(layout.runs):
+        for index in run:
+            if layout.resident[index]:
+                blocks.append((device, "device"))
+            elif layout.sizes[index] <= cache or layout.spec.runtime.offload == "cpu":
+                cache -= layout.sizes[index]
+                blocks.append((device, "cpu"))
+            else:
+                blocks.append((device, "disk"))
+    return blocks

@@ -15,7 +15,7 @@ from lorakeet.errors import Reason
 from lorakeet.job import FineTuneJob, Spec
 from lorakeet.memory import Footprint
 from lorakeet.operating import Output
-from lorakeet.placement import estimate
+from lorakeet.sizing import can_run, estimate, planned_layout
 from lorakeet.status import Adapter, Checkpoint, DataCounts, Estimate, Exported, Progress, Sha256, Status, Tally
 from lorakeet.uris import join_uri
 
@@ -35,8 +35,13 @@ def run_id(name: str, run_hash: str) -> str:
 
 
 def estimate_for(spec: Spec, footprint: Footprint) -> Estimate:
+    """Returns the status's estimate for any spec. A job that cannot fit gets no GPU count and no strategy."""
     gpu, host = estimate(spec, footprint)
-    return Estimate(gpu_memory=as_quantity(gpu) if gpu else None, host_memory=as_quantity(host))
+    found = Estimate(gpu_memory=as_quantity(gpu) if gpu else None, host_memory=as_quantity(host))
+    if spec.resources.uses_gpus and spec.resources.gpu_memory and can_run(layout := planned_layout(spec, footprint)):
+        found.gpus = layout.hardware.devices
+        found.strategy = layout.strategy
+    return found
 
 
 def exports_of(output: Output, run: str) -> Exported | None:

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from lorakeet.base import Model
 from lorakeet.memory import Footprint
+from lorakeet.operating import Strategy
 
 Phase = Literal["Checking", "Pending", "Running", "Exporting", "Suspended", "Succeeded", "Failed"]
 Tally = Annotated[int, Field(ge=0, le=2**53)]
@@ -66,6 +67,10 @@ class Progress(Model):
 
 
 class Estimate(Model):
+    gpus: int | None = None
+    """The GPUs on each node, where `resources.gpuMemory` let the check plan."""
+    strategy: Strategy | None = None
+    """The strategy that it planned for them."""
     gpu_memory: str | None = None
     """The least that each GPU needs. Training uses more where there is more, to go faster."""
     host_memory: str

@@ -91,6 +91,11 @@ def _check(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str])
         print(f"Data:   {data.examples:,} examples, {data.tokens:,} tokens, {data.target_tokens:,} targets", file=out)
         print(f"Rows:   {data.truncated:,} truncated, {data.skipped:,} skipped", file=out)
         print(f"Memory: {gpu}{estimate.host_memory} on the host", file=out)
+        if estimate.gpus:
+            resources = job.spec.resources
+            nodes = f" on each of {resources.nodes} nodes" if resources.nodes > 1 else ""
+            cards = f"{estimate.gpus} GPU{'s' * (estimate.gpus > 1)} of {resources.gpu_memory}{nodes}"
+            print(f"Plan:   {cards}, strategy {estimate.strategy}", file=out)
     return 0
 
 

@@ -8,6 +8,7 @@ from lorakeet import Failure
 from lorakeet.manifest import parse_job
 from lorakeet.memory import Footprint
 from lorakeet.placement import GIB, Hardware, estimate, place
+from lorakeet.reserves import free_on
 from tests.support.manifests import manifest
 from tests.support.reports import FOOTPRINT
 
@@ -60,6 +61,6 @@ def test_caps_that_cannot_be_kept_are_refused(runtime):
 
 
 def test_a_gpu_of_the_estimated_size_holds_the_model():
-    gpu, _ = estimate(parse_job(manifest()).spec, MODEL)
+    gpu = free_on(estimate(parse_job(manifest()).spec, MODEL)[0])
     assert {home for _, home in placed(1, gpu / GIB + 0.01, offload="cpu").blocks} == {"device"}
     assert "cpu" in {home for _, home in placed(1, gpu / GIB - 0.5, offload="cpu").blocks}

@@ -11,6 +11,7 @@ import torch
 from lorakeet.base import digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import FineTuneJob, Spec
+from lorakeet.planning import resolved
 from lorakeet.recipe import Lora
 from lorakeet.reports import run_id
 from lorakeet.status import DataCounts
@@ -75,7 +76,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     # Any GPU takes a 16-bit type; which one does not matter here.
     item_size = (
         2
-        if spec.resources.gpus and spec.model.dtype == "auto"
+        if spec.resources.uses_gpus and spec.model.dtype == "auto"
         else choose_dtype(spec.model.dtype, torch.device("cpu")).itemsize
     )
     longest = max(writer.longest for writer in writers)
@@ -90,7 +91,9 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         report.adapter_sha256, report.progress = result.adapter_sha256, result.progress
         if write:
             folder.publish_latest(result)
-    elif write:
+        return
+    resolved(spec, report.footprint)  # which refuses a job that cannot fit
+    if write:
         plan = Plan(
             contents=contents,
             model_commit=inputs.source.commit,

@@ -733,7 +733,7 @@ spec:
                       Default: false.'
                     type: boolean
                   publish:
-                    description: Stable places to serve from.
+                    description: Stable locations to serve from.
                     items:
                       properties:
                         uri:
@@ -780,10 +780,18 @@ spec:
                     minimum: 1
                     type: integer
                   gpus:
-                    description: 'GPUs on each node; 0 trains on the CPU. Default: 1.'
+                    description: 'GPUs on each node; 0 trains on the CPU. `auto` takes the fewest that fit, up to 8, and needs
+                      `gpuMemory`. Default: 1.'
                     maximum: 64
                     minimum: 0
-                    type: integer
+                    pattern: ^auto$
+                    x-kubernetes-int-or-string: true
+                  gpuMemory:
+                    minimum: 0
+                    pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
+                    x-kubernetes-int-or-string: true
+                    description: One card's memory. With it, the check plans the strategy and refuses a job that cannot fit.
+                      It picks no node.
                   gpuResourceName:
                     description: 'The name under which nodes advertise their GPUs. Default: nvidia.com/gpu.'
                     maxLength: 253
@@ -801,6 +809,9 @@ spec:
                     description: Each training pod's memory request and limit. When unset, the request is the check's estimate.
                 type: object
                 description: What training runs on.
+                x-kubernetes-validations:
+                - rule: '!has(self.gpus) || type(self.gpus) == int || has(self.gpuMemory)'
+                  message: 'gpus: auto needs gpuMemory, the memory of one card, such as 80Gi'
               helperPods:
                 properties:
                   cpu:
@@ -852,7 +863,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         description: In each pod's host memory.
                     type: object
-                    description: Caps on the frozen weights kept in each place.
+                    description: Caps on the frozen weights kept in each kind of memory.
                   attention:
                     description: '`auto` is `flash` where the GPU and the model allow it, and else `sdpa`. Default: auto.'
                     enum:
@@ -1298,6 +1309,16 @@ spec:
                 description: What the check found.
               estimate:
                 properties:
+                  gpus:
+                    type: integer
+                    description: The GPUs on each node, where `resources.gpuMemory` let the check plan.
+                  strategy:
+                    enum:
+                    - replicate
+                    - split
+                    - shard
+                    type: string
+                    description: The strategy that it planned for them.
                   gpuMemory:
                     type: string
                     description: The least that each GPU needs. Training uses more where there is more, to go faster.
@@ -1438,20 +1459,35 @@ spec:
                     description: What the estimate is computed from.
                     properties:
                       blockCount:
+                        description: The number of decoder blocks.
                         maximum: 10000
                         minimum: 1
                         type: integer
                       blockWeights:
-                        description: All decoder blocks' frozen weights, as stored.
+                        description: All blocks' frozen weights, as stored.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       largestBlock:
+                        description: The frozen weights of the largest block.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      unevenBlocks:
+                        description: The frozen weights of each block, where they differ.
+                        items:
+                          maximum: 9007199254740992
+                          minimum: 0
+                          type: integer
+                        maxItems: 128
+                        type: array
+                      nf4Weights:
+                        description: 'What `blockWeights` would be in nf4, or 0 if that is unknown. Default: 0.'
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       otherWeights:
-                        description: Embeddings, head and the like, which are never quantized, offloaded or sharded.
+                        description: The embeddings, the head and the like, which are never quantized, offloaded or sharded.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
@@ -1461,11 +1497,12 @@ spec:
                         minimum: 0
                         type: integer
                       largestMatrix:
-                        description: Expanded for a moment when it is quantized or offloaded.
+                        description: The largest frozen matrix, which is expanded for a moment when it is quantized or offloaded.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       trainableParameters:
+                        description: The number of values that are trained.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
@@ -1475,25 +1512,35 @@ spec:
                         minimum: 0
                         type: integer
                       blockInput:
-                        description: What a block that is recomputed keeps instead.
+                        description: What a block that is recomputed keeps of one token instead.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
+                      attentionScores:
+                        description: 'What one block''s eager attention keeps of one pair of tokens. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      eagerOnly:
+                        description: 'Whether the model takes eager attention whatever the spec asks for. Default: false.'
+                        type: boolean
                       logits:
-                        description: Of one target.
+                        description: The logits of one target.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       longestTokens:
+                        description: The number of tokens in the longest example.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       stepTokens:
-                        description: In an average step.
+                        description: The number of tokens in an average step.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       targetShare:
+                        description: The share of all tokens that are targets.
                         maximum: 1
                         minimum: 0
                         type: number

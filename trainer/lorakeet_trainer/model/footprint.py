@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from lorakeet.job import Spec
-from lorakeet.memory import Footprint
+from lorakeet.memory import MAX_LISTED_BLOCKS, Footprint
 from lorakeet.recipe import Lora
 from lorakeet.status import DataCounts
 from lorakeet_trainer.model.layers.experts import EXPERT_TENSORS, is_fused_experts, is_transposed
@@ -55,7 +55,12 @@ def measure(
                 kept += item_size * (
                     lora.rank + (inputs / item_size if lora.dropout else 0) + (2 * outputs if lora.dora else 0)
                 )
+    in_nf4 = spec.model_copy(update={"model": spec.model.model_copy(update={"quantization": "nf4"})})
     return Footprint(
+        uneven_blocks=sizes if len(set(sizes)) > 1 and len(sizes) <= MAX_LISTED_BLOCKS else [],
+        nf4_weights=sum(block_sizes(skeleton, in_nf4, lora, item_size)),
+        attention_scores=getattr(config, "num_attention_heads", 0) * (4 + item_size),
+        eager_only=bool(getattr(config, "attn_logit_softcapping", None)),
         block_count=len(blocks),
         block_weights=sum(sizes),
         largest_block=max(sizes),

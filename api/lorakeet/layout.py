@@ -1,0 +1,172 @@
+"""Lays a model's blocks out over given hardware, and counts the memory that this takes."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from lorakeet.base import as_quantity, quantity_value
+from lorakeet.job import Spec
+from lorakeet.memory import Footprint, MicroBatching, activation_bytes, training_bytes
+from lorakeet.operating import Strategy
+from lorakeet.reserves import GIB, tensor_room
+
+Tier = Literal["device", "cpu", "disk"]  # where a block's frozen weights wait
+
+PROCESS_OVERHEAD = {"cpu": 0.7 * GIB, "gpu": 3 * GIB}  # Python with torch and transformers loaded
+DISK_HOST_CACHE = 32 * GIB  # how much host memory `offload: disk` fills, where the spec does not say how much there is
+_HOST_USABLE = 0.8  # the rest goes to the page cache and to the allocator
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The machines that a job trains on."""
+
+    nodes: int
+    devices: int  # GPUs, or CPU processes, on each node
+    gpu_memory: float | None  # free before the model loads; None on the CPU
+    host_memory: float
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.devices
+
+
+def cap_of(quantity: str | None) -> float:
+    """Returns a cap in bytes, which is infinite where none is stated."""
+    return math.inf if quantity is None else quantity_value(quantity)
+
+
+def smallest_micro_batching(spec: Spec, footprint: Footprint) -> MicroBatching:
+    """Returns the micro-batching that takes the least memory, of those that the spec allows."""
+    recomputed = 0 if spec.runtime.activation_checkpointing == "never" else footprint.block_count
+    return MicroBatching(spec.runtime.micro_batch_tokens or footprint.longest_tokens, recomputed)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One process's part of a model under one strategy."""
+
+    spec: Spec
+    footprint: Footprint
+    sizes: list[int]  # the frozen weights of each block
+    hardware: Hardware
+    strategy: Strategy
+
+    @property
+    def processes(self) -> int:
+        """The number of processes on a node that hold weights."""
+        return 1 if self.strategy == "split" else self.hardware.devices
+
+    @cached_property
+    def runs(self) -> list[range]:
+        """The consecutive blocks that each device computes, in equal shares. The first also holds the other weights."""
+        devices = self.hardware.devices if self.strategy == "split" and self.hardware.gpu_memory is not None else 1
+        before = float(self.footprint.other_weights)
+        share = max(sum(self.sizes) + before, 1) / devices
+        counts = [0] * devices
+        for size in self.sizes:
+            counts[min(int((before + size / 2) / share), devices - 1)] += 1
+            before += size
+        return [range(sum(counts[:device]), sum(counts[: device + 1])) for device in range(devices)]
+
+    @cached_property
+    def resident(self) -> list[bool]:
+        """Whether each block's weights stay on its device. Without offload they all do, even if they may not fit."""
+        if self.spec.runtime.offload == "none" or self.strategy == "shard":
+            return [True] * len(self.sizes)
+        resident = []
+        for device, run in enumerate(self.runs):
+            room = self.weight_room(device)
+            for index in run:
+                resident.append(self.sizes[index] <= room)
+                room -= self.sizes[index] * resident[-1]
+        return resident
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """The frozen weights that all of a node's processes keep off their devices."""
+        return self.processes * sum(size for size, stays in zip(self.sizes, self.resident, strict=True) if not stays)
+
+    def block_bytes(self, device: int) -> float:
+        """Returns the blocks' frozen weights on a device."""
+        if self.strategy == "shard" and self.hardware.ranks > 1:
+            # A rank holds its share, and whole copies of the block in use and of the next one.
+            return sum(self.sizes) / self.hardware.ranks + 2 * self.footprint.largest_block
+        return sum(self.sizes[index] for index in self.runs[device] if self.resident[index])
+
+    def other_bytes(self, device: int) -> int:
+        """Returns the frozen weights outside the blocks on a device."""
+        return 0 if device else self.footprint.other_weights
+
+    def working_bytes(self, device: int, micro_batching: MicroBatching | None = None) -> float:
+        """Returns what a device needs besides frozen weights, by default at the smallest micro-batching."""
+        spec = self.spec
+        run = self.runs[device]
+        micro_batching = micro_batching or smallest_micro_batching(spec, self.footprint)
+        eager = spec.runtime.attention == "eager"
+        activations = activation_bytes(self.footprint, micro_batching, eager=eager, blocks=run, head=not device)
+        return activations + training_bytes(self.footprint, spec.training.optimizer, len(run) / len(self.sizes))
+
+    def peak_bytes(self, micro_batching: MicroBatching | None = None) -> float:
+        """Returns the most that is allocated on the fullest device, by default at the smallest micro-batching."""
+        return max(
+            self.block_bytes(device) + self.other_bytes(device) + self.working_bytes(device, micro_batching)
+            for device in range(len(self.runs))
+        )
+
+    def weight_room(self, device: int) -> float:
+        """Returns the room for blocks on a device, which is negative if not even the rest of a step fits."""
+        if self.hardware.gpu_memory is None:
+            return self.host_room / self.processes - self.other_bytes(device)
+        spare = tensor_room(self.hardware.gpu_memory) - self.working_bytes(device)
+        return min(spare, cap_of(self.spec.runtime.max_memory.gpu)) - self.other_bytes(device)
+
+    @property
+    def host_room(self) -> float:
+        """The host memory for the frozen weights of all of a node's processes."""
+        on_gpu = self.hardware.gpu_memory is not None
+        each = PROCESS_OVERHEAD["gpu"] if on_gpu else PROCESS_OVERHEAD["cpu"] + self.working_bytes(0)
+        limit = self.spec.resources.memory
+        if stated := self.spec.runtime.max_memory.cpu:
+            # A stated cap is trusted, except above the pod's own limit.
+            return min(cap_of(stated), cap_of(limit) - self.processes * each)
+        room = _HOST_USABLE * self.hardware.host_memory - self.processes * each
+        # Without a limit a pod sees all of its node's memory, of which it has requested only a part.
+        return min(room, DISK_HOST_CACHE) if self.spec.runtime.offload == "disk" and not limit else room
+
+    @property
+    def fits(self) -> bool:
+        """Whether every device has room for the weights that stay on it, and for the smallest micro-batching."""
+        return all(self.block_bytes(device) <= self.weight_room(device) for device in range(len(self.runs)))
+
+    @property
+    def fits_whole(self) -> bool:
+        """Whether it fits with nothing offloaded."""
+        return self.fits and all(self.resident)
+
+
+def choose_layout(spec: Spec, footprint: Footprint, sizes: list[int], hardware: Hardware) -> tuple[Layout, str]:
+    """Returns the layout that the spec asks for, or else the fastest that fits, with the reason."""
+
+    def layout(strategy: Strategy) -> Layout:
+        return Layout(spec, footprint, sizes, hardware, strategy)
+
+    replicated = layout("replicate")
+    if spec.runtime.strategy != "auto":
+        return (replicated if hardware.ranks == 1 else layout(spec.runtime.strategy)), "as the spec asks"
+    if hardware.ranks == 1:
+        return replicated, "there is one device"
+    room = as_quantity(max(replicated.weight_room(0), 0))
+    need = f"its blocks take {as_quantity(footprint.block_weights)} and a device has room for {room}"
+    if replicated.fits_whole:
+        return replicated, f"the model fits on each device: {need}"
+    sharded = layout("shard")
+    if sharded.fits:
+        return sharded, f"the model fits only when shared out: {need}"
+    split = layout("split")
+    if hardware.gpu_memory is not None and split.fits_whole:
+        return split, f"the model fits only when each GPU takes a run of its layers: {need}"
+    if spec.runtime.offload != "none":
+        return split, f"the model does not fit even when shared out, so some layers are offloaded: {need}"
+    return min(sharded, split, key=Layout.peak_bytes), f"nothing else comes closer: {need}"

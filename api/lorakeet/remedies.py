@@ -1,0 +1,184 @@
+"""Finds the changes to a job that would make it fit, by planning the job with each of them."""
+
+import bisect
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from lorakeet.base import as_quantity
+from lorakeet.job import Spec
+from lorakeet.layout import Hardware, Layout, choose_layout
+from lorakeet.memory import Footprint
+from lorakeet.operating import MaxMemory
+from lorakeet.reserves import card_for, free_on, tensor_room
+from lorakeet.sizing import MAX_AUTO_GPUS, can_run
+
+_LENGTH_STEP = 128  # advised lengths are multiples of this
+_MOST_NODES = 32
+_AFTER_A_MISS = 0.85  # the share of its plan that a job must come down to, if it ran out where the plan had room
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A job on some hardware, with the changes that were made to them, in words."""
+
+    spec: Spec
+    footprint: Footprint
+    hardware: Hardware
+    changes: tuple[str, ...] = ()
+
+    @property
+    def layout(self) -> Layout:
+        return choose_layout(self.spec, self.footprint, self.footprint.block_sizes(), self.hardware)[0]
+
+    @property
+    def fits(self) -> bool:
+        return can_run(self.layout)
+
+    def after(self, change: str, **parts: Any) -> Self:
+        """Returns the trial after a change, which replaces some of its parts."""
+        return replace(self, changes=(*self.changes, change), **parts)
+
+    def edited(self, section: str, **fields: Any) -> Spec:
+        """Returns the spec with new values in one of its sections."""
+        return self.spec.model_copy(update={section: getattr(self.spec, section).model_copy(update=fields)})
+
+
+Change = Callable[[Trial], Trial | None]  # returns None where it does not apply
+
+
+def _recompute(trial: Trial) -> Trial | None:
+    if trial.spec.runtime.activation_checkpointing != "never":
+        return None
+    spec = trial.edited("runtime", activation_checkpointing="auto")
+    return trial.after("set runtime.activationCheckpointing to auto", spec=spec)
+
+
+def _free_the_micro_batch(trial: Trial) -> Trial | None:
+    if (trial.spec.runtime.micro_batch_tokens or 0) <= trial.footprint.longest_tokens:
+        return None
+    return trial.after("remove runtime.microBatchTokens", spec=trial.edited("runtime", micro_batch_tokens=None))
+
+
+def _fuse_attention(trial: Trial) -> Trial | None:
+    if trial.spec.runtime.attention != "eager" or trial.footprint.eager_only:
+        return None
+    return trial.after("set runtime.attention to auto", spec=trial.edited("runtime", attention="auto"))
+
+
+def _free_the_strategy(trial: Trial) -> Trial | None:
+    if trial.spec.runtime.strategy == "auto":
+        return None
+    return trial.after("set runtime.strategy to auto", spec=trial.edited("runtime", strategy="auto"))
+
+
+def _lift_the_caps(trial: Trial) -> Trial | None:
+    if trial.spec.runtime.max_memory == MaxMemory():
+        return None
+    return trial.after("remove runtime.maxMemory", spec=trial.edited("runtime", max_memory=MaxMemory()))
+
+
+def _quantize(trial: Trial) -> Trial | None:
+    footprint = trial.footprint
+    if trial.spec.model.quantization == "nf4" or not 0 < footprint.nf4_weights < footprint.block_weights:
+        return None
+    ratio = footprint.nf4_weights / footprint.block_weights
+    smaller = {
+        "block_weights": footprint.nf4_weights,
+        "largest_block": math.ceil(footprint.largest_block * ratio),
+        "uneven_blocks": [math.ceil(size * ratio) for size in footprint.uneven_blocks],
+    }
+    spec = trial.edited("model", quantization="nf4")
+    return trial.after("set model.quantization to nf4", spec=spec, footprint=footprint.model_copy(update=smaller))
+
+
+def _offload(trial: Trial) -> Trial | None:
+    runtime = trial.spec.runtime
+    if runtime.offload != "none" or runtime.strategy == "shard":
+        return None
+    to_host = trial.after("set runtime.offload to cpu", spec=trial.edited("runtime", offload="cpu"))
+    layout = to_host.layout
+    if trial.hardware.gpu_memory is not None and layout.offloaded_bytes <= layout.host_room:
+        return to_host
+    return trial.after("set runtime.offload to disk", spec=trial.edited("runtime", offload="disk"))
+
+
+def _shorten(trial: Trial) -> Trial | None:
+    """Returns the trial at the greatest length that fits."""
+
+    def at(length: int) -> Trial:
+        step = min(trial.footprint.step_tokens, length * trial.spec.training.batch_size)
+        footprint = trial.footprint.model_copy(update={"longest_tokens": length, "step_tokens": step})
+        spec = trial.edited("training", max_length=length)
+        return trial.after(f"lower training.maxLength to {length}", spec=spec, footprint=footprint)
+
+    lengths = range(_LENGTH_STEP, trial.footprint.longest_tokens, _LENGTH_STEP)
+    fitting = bisect.bisect_left(lengths, True, key=lambda length: not at(length).fits)
+    return at(lengths[fitting - 1]) if fitting else None
+
+
+def _add_gpus(trial: Trial) -> Trial | None:
+    """Returns the trial on the fewest GPUs that fit, filling its nodes before it takes more of them."""
+    now = trial.hardware
+    if now.gpu_memory is None:
+        return None
+    most = max(now.devices, MAX_AUTO_GPUS)
+    each = " on each node" if now.nodes > 1 else ""
+    more = [
+        trial.after(f"use {devices} GPUs{each}", hardware=replace(now, devices=devices))
+        for devices in range(now.devices + 1, most + 1)
+    ]
+    more += [
+        trial.after(f"use {nodes} nodes of {most} GPUs", hardware=replace(now, nodes=nodes, devices=most))
+        for nodes in range(now.nodes + 1, _MOST_NODES + 1)
+    ]
+    return next((larger for larger in more if larger.fits), None)
+
+
+# They are in the order of what they cost the user. The last two search for an amount.
+_SETTINGS: tuple[Change, ...] = (
+    _recompute,
+    _free_the_micro_batch,
+    _fuse_attention,
+    _free_the_strategy,
+    _lift_the_caps,
+    _quantize,
+    _offload,
+)
+_AMOUNTS: tuple[Change, ...] = (_shorten, _add_gpus)
+
+
+def _fitting(trial: Trial, changes: tuple[Change, ...]) -> Iterator[Trial]:
+    return (changed for change in changes if (changed := change(trial)) and changed.fits)
+
+
+def remedies(trial: Trial) -> list[Trial]:
+    """Returns each single change that makes a job fit, or else the first combinations that do."""
+    if found := list(_fitting(trial, _SETTINGS + _AMOUNTS)):
+        return found
+    for index, change in enumerate(_SETTINGS):
+        changed = change(trial)
+        if changed and (found := list(_fitting(changed, _SETTINGS[index + 1 :] + _AMOUNTS))):
+            return found
+        if changed and changed.layout.peak_bytes() < trial.layout.peak_bytes():
+            trial = changed
+    return []
+
+
+def advice(spec: Spec, footprint: Footprint, hardware: Hardware) -> str:
+    """Returns what to change in a job that does not fit, as a clause that can follow a semicolon.
+
+    If the plan had room for the job, then the plan was wrong, and the advice aims well below it.
+    """
+    trial = Trial(spec, footprint, hardware)
+    card = card_for(trial.layout.peak_bytes())
+    if hardware.gpu_memory is not None and trial.fits:
+        # Offload fills a card of any size, so the plan that missed is the one with the fewest resident weights.
+        least = replace(trial, hardware=replace(hardware, gpu_memory=0)).layout.peak_bytes()
+        trial = replace(trial, hardware=replace(hardware, gpu_memory=free_on(card_for(least * _AFTER_A_MISS))))
+        card = card_for(tensor_room(hardware.gpu_memory) / _AFTER_A_MISS)
+    options = [" and ".join(remedy.changes) for remedy in remedies(trial)]
+    if hardware.gpu_memory is not None and replace(trial, hardware=replace(hardware, gpu_memory=free_on(card))).fits:
+        options.append(f"use GPUs with at least {as_quantity(card)}")
+    return ", or ".join(options) or "use a smaller model"

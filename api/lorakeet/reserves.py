@@ -1,0 +1,36 @@
+"""The parts of a GPU's memory that a plan leaves alone.
+
+A card's memory goes first to the CUDA context, then to libraries that allocate outside torch, and then to the gaps
+between the blocks of torch's allocator. Tensors get what is left.
+"""
+
+import math
+
+GIB = 2**30
+
+CUDA_CONTEXT = GIB // 2
+LIBRARY_RESERVE = GIB  # NCCL's buffers, and the kernels that cuBLAS and Triton load
+_LIBRARY_SHARE = 1 / 8  # of a small card, where that is less
+GPU_OVERHEAD = CUDA_CONTEXT + LIBRARY_RESERVE
+GPU_USABLE = 0.92  # of the allocator's limit; the rest goes to fragmentation
+
+
+def allocator_limit(free_bytes: float) -> int:
+    """Returns the cap on torch's allocator for a card that has this much free before the model loads."""
+    return int(free_bytes - min(LIBRARY_RESERVE, free_bytes * _LIBRARY_SHARE))
+
+
+def tensor_room(free_bytes: float) -> float:
+    """Returns how many bytes of tensors a plan may put on a card that has this much free."""
+    return allocator_limit(free_bytes) * GPU_USABLE
+
+
+def free_on(card_bytes: float) -> float:
+    """Returns what is free on a card of this size once a process has opened it."""
+    return max(card_bytes - CUDA_CONTEXT, 0)
+
+
+def card_for(tensor_bytes: float) -> int:
+    """Returns the size of the smallest card on which a plan may put this many bytes of tensors."""
+    limit = math.ceil(tensor_bytes / GPU_USABLE) + 1
+    return CUDA_CONTEXT + min(limit + LIBRARY_RESERVE, math.ceil(limit / (1 - _LIBRARY_SHARE)))

@@ -1,0 +1,146 @@
+"""Sizes a job before it has any hardware: its GPU count, its strategy, and the memory that its pods request."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from lorakeet.base import quantity_value
+from lorakeet.job import Spec
+from lorakeet.layout import PROCESS_OVERHEAD, Hardware, Layout, cap_of, choose_layout, smallest_micro_batching
+from lorakeet.memory import Footprint, MicroBatching, activation_bytes, training_bytes
+from lorakeet.operating import Strategy
+from lorakeet.reserves import GIB, card_for, free_on
+
+MAX_AUTO_GPUS = 8  # few nodes have more, and a pod that asked for more would wait for ever
+# Past these, a larger micro-batch no longer makes the matrix products faster.
+FULL_SPEED_TOKENS = {"cpu": 1024, "gpu": 8192}
+CPU_ACTIVATION_ROOM = 4 * GIB
+_SMALLER_CARD = 1e9 / GIB  # a card that is sold as 24 GB may have 22.4 GiB
+_ANY_CARD = 2.0**60
+
+
+def fastest_micro_batching(
+    spec: Spec, footprint: Footprint, kind: str, fits: Callable[[MicroBatching], bool]
+) -> MicroBatching:
+    """Returns the fastest micro-batching that `fits` accepts, or else the smallest.
+
+    Recomputing costs more than a smaller micro-batch does, down to a quarter of the full-speed size.
+    """
+    full = FULL_SPEED_TOKENS[kind]
+    runtime = spec.runtime
+    sizes = [runtime.micro_batch_tokens] if runtime.micro_batch_tokens else [full, full // 2, full // 4]
+    fixed = {"never": [0], "always": [footprint.block_count]}
+    counts = fixed.get(runtime.activation_checkpointing, range(footprint.block_count + 1))
+    choices = (MicroBatching(tokens, count) for count in counts for tokens in sizes)
+    return next(filter(fits, choices), smallest_micro_batching(spec, footprint))
+
+
+def choose_micro_batching(spec: Spec, footprint: Footprint, room: float, kind: str) -> MicroBatching:
+    """Returns the fastest micro-batching whose activations take at most `room` on one device."""
+    eager = spec.runtime.attention == "eager"
+    return fastest_micro_batching(
+        spec, footprint, kind, lambda it: activation_bytes(footprint, it, eager=eager) <= room
+    )
+
+
+def stated_hardware(spec: Spec, gpus: int) -> Hardware:
+    """Returns the hardware that a spec with `resources.gpuMemory` describes, with this many GPUs on each node."""
+    resources = spec.resources
+    assert resources.gpu_memory
+    return Hardware(resources.nodes, gpus, free_on(quantity_value(resources.gpu_memory)), cap_of(resources.memory))
+
+
+def exceeded_host_cap(layout: Layout) -> str | None:
+    """Returns the field that is too small for the weights that `offload: cpu` puts in host memory, if one is."""
+    spec = layout.spec
+    if spec.runtime.offload != "cpu":
+        return None
+    caps = {"runtime.maxMemory.cpu": spec.runtime.max_memory.cpu, "resources.memory": spec.resources.memory}
+    return next((field for field, cap in caps.items() if layout.offloaded_bytes > cap_of(cap)), None)
+
+
+def can_run(layout: Layout) -> bool:
+    """Returns whether a layout fits on its GPUs and within the spec's caps on host memory."""
+    return layout.fits and not exceeded_host_cap(layout)
+
+
+def planned_layout(spec: Spec, footprint: Footprint) -> Layout:
+    """Returns the layout on cards of `resources.gpuMemory`, which may not fit.
+
+    With `gpus: auto` it is on the fewest GPUs that fit, or else on the most that `auto` takes.
+    """
+    gpus = spec.resources.gpus
+    for count in range(1, MAX_AUTO_GPUS + 1) if gpus == "auto" else [gpus]:
+        layout, _ = choose_layout(spec, footprint, footprint.block_sizes(), stated_hardware(spec, count))
+        if can_run(layout):
+            break
+    return layout
+
+
+def _layout_on_unknown_cards(spec: Spec, footprint: Footprint) -> Layout:
+    """Returns the layout to size for when no card is stated.
+
+    `auto` counts as `replicate`, and offload leaves on a GPU only what `maxMemory.gpu` says that it has room for.
+    """
+    runtime = spec.runtime
+    free = 0 if runtime.offload != "none" and not runtime.max_memory.gpu else _ANY_CARD
+    hardware = Hardware(spec.resources.nodes, spec.resources.gpu_count, free, cap_of(spec.resources.memory))
+    strategy = "replicate" if runtime.strategy == "auto" else runtime.strategy
+    return Layout(spec, footprint, footprint.block_sizes(), hardware, strategy)
+
+
+def sized_layout(spec: Spec, footprint: Footprint) -> Layout:
+    """Returns the layout that a GPU job's estimate describes."""
+    return planned_layout(spec, footprint) if spec.resources.gpu_memory else _layout_on_unknown_cards(spec, footprint)
+
+
+def host_weight_bytes(layout: Layout) -> float:
+    """Returns the frozen weights that a GPU layout keeps in a pod's host memory."""
+    if layout.spec.runtime.offload != "disk":
+        return layout.offloaded_bytes
+    return max(min(layout.offloaded_bytes, layout.host_room), 0)
+
+
+def host_overhead(layout: Layout) -> float:
+    """Returns the host memory that a GPU layout takes in each pod, besides the weights that wait there."""
+    footprint = layout.footprint
+    loading = layout.processes * (PROCESS_OVERHEAD["gpu"] + 4 * footprint.largest_matrix)
+    # A process starts for each GPU, though under `split` only the first goes on to load weights.
+    starting = layout.hardware.devices * PROCESS_OVERHEAD["cpu"]
+    return max(loading, starting) + _snapshot_bytes(footprint)
+
+
+def host_request(spec: Spec, footprint: Footprint) -> float:
+    """Returns the host memory that each training pod of a GPU job needs."""
+    layout = sized_layout(spec, footprint)
+    weights = host_weight_bytes(layout)
+    if spec.resources.gpu_memory:
+        # A card that is a little smaller than stated offloads more.
+        free = free_on(quantity_value(spec.resources.gpu_memory) * _SMALLER_CARD)
+        weights = max(weights, host_weight_bytes(replace(layout, hardware=replace(layout.hardware, gpu_memory=free))))
+    return host_overhead(layout) + weights
+
+
+def _snapshot_bytes(footprint: Footprint) -> int:
+    """Returns the size of a checkpoint, which is copied to host memory before it is written."""
+    return 12 * footprint.trainable_parameters
+
+
+def _cpu_request(spec: Spec, footprint: Footprint) -> float:
+    """Returns the host memory that each training pod of a job without GPUs needs."""
+    strategy: Strategy = "shard" if spec.runtime.strategy == "shard" else "replicate"
+    hardware = Hardware(spec.resources.nodes, 1, None, cap_of(spec.resources.memory))
+    layout = Layout(spec, footprint, footprint.block_sizes(), hardware, strategy)
+    weights = footprint.other_weights + layout.block_bytes(0)
+    if spec.runtime.offload == "cpu":
+        weights += layout.offloaded_bytes
+    micro_batching = choose_micro_batching(spec, footprint, CPU_ACTIVATION_ROOM, "cpu")
+    step = activation_bytes(footprint, micro_batching, eager=spec.runtime.attention == "eager")
+    training = training_bytes(footprint, spec.training.optimizer)
+    return PROCESS_OVERHEAD["cpu"] + weights + training + max(step, _snapshot_bytes(footprint))
+
+
+def estimate(spec: Spec, footprint: Footprint) -> tuple[float, float]:
+    """Returns the size of the smallest card that each GPU may be, and the host memory that each pod needs."""
+    if not spec.resources.uses_gpus:
+        return 0, _cpu_request(spec, footprint)
+    return card_for(sized_layout(spec, footprint).peak_bytes()), host_request(spec, footprint)
