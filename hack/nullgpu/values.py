@@ -130,8 +130,16 @@ class _Values(TorchDispatchMode):
         return _run_twice(operation, args, kwargs)
 
 
+def _print_from_host() -> None:
+    """Formats tensors on the CPU. torch leaves every dispatch mode to print, and would size its work by garbage."""
+    printing: Any = torch._tensor_str
+    formatted = printing._tensor_str
+    printing._tensor_str = lambda tensor, indent: formatted(_on_host(tensor), indent)
+
+
 def compute_values() -> None:
     """Gives numbers to the operations of this thread, and of each thread that starts later."""
+    _print_from_host()
     _Values().__enter__()
     thread: Any = threading.Thread
     bootstrap = thread._bootstrap_inner
