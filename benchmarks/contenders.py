@@ -18,16 +18,18 @@ import torch
 from benchmarks.common import peak_bytes
 from lorakeet import load_manifest
 from lorakeet.base import Json
+from lorakeet_trainer.process.startup import import_libraries
+from lorakeet_trainer.storage.metrics import MetricsRow
 
 
 def run_lorakeet(manifest: Path) -> Json:
-    import lorakeet_trainer.model  # noqa: F401
+    import_libraries()
     from lorakeet_cli.main import main
     from lorakeet_trainer.train.progress import Display
 
     steps, show = [], Display.show
 
-    def timed(self: Display, progress: Any, row: Json) -> None:
+    def timed(self: Display, progress: Any, row: MetricsRow) -> None:
         steps.append(_step(row["loss"]))
         show(self, progress, row)
 

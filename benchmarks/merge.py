@@ -12,12 +12,13 @@ from benchmarks import common, shapes
 from lorakeet import load_manifest
 from lorakeet.base import Json
 from lorakeet.memory import MERGED_SHARD_BYTES
+from lorakeet_trainer.process.startup import import_libraries
 
 LAYERS = (22, 88)
 
 
 def merge(who: str, manifest: Path) -> Json:
-    import lorakeet_trainer.model  # noqa: F401
+    import_libraries()
     from lorakeet_trainer.export.stage import export
     from lorakeet_trainer.process.reporter import Reporter
 

@@ -17,12 +17,12 @@ from benchmarks.chart import draw_chart
 from lorakeet import load_manifest
 from lorakeet.base import Json
 from lorakeet.recipe import Training
-from lorakeet_trainer.model.precision import choose_dtype, product_dtype
+from lorakeet_trainer.device import device_of_rank
 from lorakeet_trainer.preview import preview
 from lorakeet_trainer.train.schedule import Schedule
 
 GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if GPU else "cpu")
+DEVICE = device_of_rank(0)
 WORKLOADS = ("ragged", "long-prompt", "full")
 
 
@@ -60,7 +60,7 @@ def _arguments() -> argparse.Namespace:
 def matmul_rate(dtype: torch.dtype) -> float:
     """Operations a second of large products, at best."""
     size = 8192 if GPU else 1536
-    a = torch.randn(size, size, device=DEVICE, dtype=product_dtype(torch.empty(0, dtype=dtype, device=DEVICE)))
+    a = torch.randn(size, size, device=DEVICE.torch_device, dtype=DEVICE.product_dtype(dtype))
     seconds = []
     for _ in range(20):
         started = time.perf_counter()
@@ -151,7 +151,7 @@ def compare(model: Json, rows: list[Json], arguments: argparse.Namespace, scratc
 
 def main() -> None:
     arguments = _arguments()
-    dtype = choose_dtype(arguments.dtype, DEVICE)
+    dtype = DEVICE.choose_dtype(arguments.dtype)
     dtype_name, rate = str(dtype).removeprefix("torch."), matmul_rate(dtype)
     print(f"{common.hardware()}; {dtype_name}; large matrix products run at {rate / 1e9:,.0f} GFLOP/s\n")
     columns = ("Tokens/s", "Lorakeet's lead", "First step", "Peak memory", "Final loss", "Matmul share")
@@ -164,7 +164,7 @@ def main() -> None:
         )
         if arguments.gpu_gib:
             taken = torch.cuda.mem_get_info()[0] - int(arguments.gpu_gib * 2**30)
-            _ballast = torch.empty(taken, dtype=torch.uint8, device=DEVICE)
+            _ballast = torch.empty(taken, dtype=torch.uint8, device=DEVICE.torch_device)
         for workload in [arguments.data.stem] if arguments.data else arguments.workloads:
             rows = _rows(workload, uri, arguments, scratch)
             for quantization in arguments.quantization:

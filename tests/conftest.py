@@ -20,6 +20,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
+    LORAKEET_NO_FALLBACK="1",  # Falling back to a slow path would hide a bug in the fast one.
     OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, and the tests run in several processes
 )
 

@@ -9,7 +9,6 @@ from argparse import Namespace
 from pathlib import Path
 from typing import IO, Any
 
-import torch
 import yaml
 
 from lorakeet import Failure, FineTuneJob, Reason
@@ -20,6 +19,7 @@ from lorakeet.uris import split_uri, without_query
 from lorakeet_cli.paths import with_absolute_paths
 from lorakeet_trainer.check import check
 from lorakeet_trainer.data.proposal import propose_columns, propose_settings
+from lorakeet_trainer.device import gpu_problem, usable_gpus
 from lorakeet_trainer.process.redaction import printable
 from lorakeet_trainer.process.reporter import Reporter
 
@@ -43,7 +43,7 @@ def init(arguments: Namespace, out: IO[str]) -> int:
     spec: Json = {
         "model": {"uri": _place(arguments.model, folder, hub=True)},
         "datasets": [dataset],
-        "resources": {"gpus": min(torch.cuda.device_count(), 1)},
+        "resources": {"gpus": 1 if usable_gpus() or gpu_problem() else 0},
         "output": {"uri": _place(arguments.output, folder) if arguments.output else f"output/{name}"},
     }
     document = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": {"name": name}, "spec": spec}

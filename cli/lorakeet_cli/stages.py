@@ -21,6 +21,7 @@ from lorakeet_cli.paths import with_absolute_paths
 from lorakeet_trainer.process.redaction import printable
 from lorakeet_trainer.process.reporter import log_to_stderr, safe
 from lorakeet_trainer.process.signals import Interrupted, interrupt, on_stop
+from lorakeet_trainer.process.startup import import_libraries
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
         job = None if arguments.command == "init" else with_absolute_paths(load_manifest(file), file.absolute().parent)
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        import lorakeet_trainer.model  # noqa: F401
+        import_libraries()
 
         if not job:
             from lorakeet_cli.init import init
@@ -105,7 +106,7 @@ def _run(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -
     from lorakeet_trainer.storage.run_folder import REPORT, RunFolder
 
     job = on_this_machine(job)
-    if 0 < (gpus := job.spec.resources.gpus) < (arguments.processes or 0):
+    if 0 < (gpus := job.spec.resources.gpu_count) < (arguments.processes or 0):
         raise Failure(Reason.INVALID_SPEC, f"--processes is {arguments.processes}, and this machine has {gpus} GPUs")
     check_job(job, status, write=True)
     if not status.adapter:

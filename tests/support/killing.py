@@ -5,10 +5,9 @@ import signal
 import tempfile
 from pathlib import Path
 
-import lorakeet_trainer.model  # noqa: F401
 from lorakeet_cli.main import main
 from lorakeet_trainer.local import train_job  # noqa: F401  (imported once, by the fork server)
-from lorakeet_trainer.model.forward import Forward
+from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.storage.checkpoints import Checkpoints
 from lorakeet_trainer.storage.store import Store
 
@@ -34,6 +33,6 @@ def run_until(manifest, fatal, trace):
 
         setattr(owner, name, guarded)
 
-    for owner, name in ((Forward, "loss_sum"), (Store, "write"), (Store, "create"), (Store, "delete")):
+    for owner, name in ((Policy, "logprobs"), (Store, "write"), (Store, "create"), (Store, "delete")):
         guard(owner, name)
     raise SystemExit(main(["run", str(manifest), "--json"]))

@@ -5,7 +5,7 @@ import random
 import shutil
 from functools import cache
 
-import lorakeet_trainer.model  # noqa: F401  (first, to keep bitsandbytes off the network)
+import lorakeet_trainer.compat  # noqa: F401  (It comes first, to keep bitsandbytes off the network.)
 
 # isort: split
 import torch

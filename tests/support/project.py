@@ -8,13 +8,13 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-import peft
 import torch
 import yaml
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from lorakeet_cli.main import main
+from lorakeet_trainer.compat import peft
 from tests.support.manifests import manifest, merged
 from tests.support.models import load_plain, rows
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from lorakeet_trainer.model.layers.attention import PACKABLE
-from lorakeet_trainer.train.optimizer import Optimizer
+from lorakeet_trainer.model.families import PACKABLE
+from lorakeet_trainer.train import loop
 from tests.support.models import ARCHITECTURES, load_plain, rows
 from tests.support.project import gradient_norm, jsonl, load_adapted, mean_loss
 
@@ -17,13 +17,13 @@ WHOLE_BATCH = {"maxSteps": 1, "batchSize": 6, "maxGradNorm": 0}
 @pytest.fixture
 def gradients(monkeypatch):
     """Those of the last step that ran."""
-    seen, step = {}, Optimizer.step
+    seen, update = {}, loop.update
 
-    def spy(self, *arguments):
-        seen.update({name: parameter.grad.clone() for name, parameter in self.parameters.items()})
-        step(self, *arguments)
+    def spy(adapter, *arguments):
+        seen.update({name: parameter.grad.clone() for name, parameter in adapter.parameters.items()})
+        update(adapter, *arguments)
 
-    monkeypatch.setattr(Optimizer, "step", spy)
+    monkeypatch.setattr(loop, "update", spy)
     return seen
 
 

@@ -2,8 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lorakeet.recipe import Training
-from lorakeet_trainer.model.cpu.lanes import lane_shares
-from lorakeet_trainer.train.micro_batches import packed_batches, padded_batches, share_out
+from lorakeet_trainer.train.micro_batches import lane_shares, packed_batches, padded_batches, share_out
 from lorakeet_trainer.train.schedule import Schedule
 
 LENGTHS = st.lists(st.integers(2, 300), max_size=40)

@@ -6,11 +6,12 @@ import threading
 import pytest
 import torch
 
+from lorakeet_trainer.device import host
 from lorakeet_trainer.model.cpu.short_attention import short_attention
-from lorakeet_trainer.model.forward import Forward
-from lorakeet_trainer.model.layers import logprobs as loss
-from lorakeet_trainer.model.layers.attention import PACKABLE
-from lorakeet_trainer.model.layers.linear import frozen_linear
+from lorakeet_trainer.model.families import PACKABLE
+from lorakeet_trainer.model.layers.logprobs import target_logprobs
+from lorakeet_trainer.model.layers.product import LowRank, frozen_product
+from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.weights.offload import Prefetcher
 from tests.support.project import Ran
 
@@ -18,14 +19,14 @@ from tests.support.project import Ran
 @pytest.mark.parametrize("dropout", [0, 0.3])
 def test_the_fused_layer_equals_its_parts(dropout):
     torch.manual_seed(0)
-    weight, bias, slope = torch.randn(12, 8), torch.randn(12), torch.randn(2, 5, 12)
+    weight, bias, upstream = torch.randn(12, 8), torch.randn(12), torch.randn(2, 5, 12)
     x, a, b = inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, 8), (3, 8), (12, 3))]
 
     def results(layer):
         torch.manual_seed(1)
-        return [y := layer(), *torch.autograd.grad((y * slope).sum(), inputs)]
+        return [y := layer(), *torch.autograd.grad((y * upstream).sum(), inputs)]
 
-    fused = results(lambda: frozen_linear(x, lambda: weight, torch.float32, bias, (a, b, 2.5, dropout)))
+    fused = results(lambda: frozen_product(x, lambda: weight, torch.float32, bias, LowRank(a, b, 2.5, dropout)))
     plain = results(lambda: x @ weight.T + bias + 2.5 * (torch.native_dropout(x, dropout, True)[0] @ a.T @ b.T))
     torch.testing.assert_close(fused, plain)
 
@@ -39,27 +40,25 @@ def test_dropout_applies_in_training_only(project):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_sliced_loss_equals_cross_entropy(monkeypatch, dtype):
-    monkeypatch.setitem(loss._SLICE, "cpu", 150)
+def test_sliced_logprobs_equal_cross_entropy(monkeypatch, dtype):
+    monkeypatch.setattr(host(), "logits_per_slice", 150)
     torch.manual_seed(0)
     logits, labels = (10 * torch.randn(7, 50)).to(dtype).requires_grad_(), torch.randint(50, (7,))
-    losses = (
-        loss.cross_entropy_sum(logits, labels, False),
-        torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum"),
-    )
-    torch.testing.assert_close(*([one, *torch.autograd.grad(one / 3, logits)] for one in losses))
+    both = target_logprobs(logits, labels), -torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")
+    upstream = torch.randn(7)
+    torch.testing.assert_close(*([one, *torch.autograd.grad(one, logits, upstream)] for one in both))
 
 
 @pytest.mark.parametrize(("groups", "scale", "offset"), [(6, None, 0), (2, 0.4, 0), (1, None, 100)])
 def test_short_attention_equals_sdpa_in_float64(groups, scale, offset):
     """An offset on the keys, as Qwen2's bias gives, makes scores that bfloat16 cannot tell apart."""
     torch.manual_seed(0)
-    q, k, v, slope = (torch.randn(1, 37, heads, 16).transpose(1, 2) for heads in (6, groups, groups, 6))
+    q, k, v, upstream = (torch.randn(1, 37, heads, 16).transpose(1, 2) for heads in (6, groups, groups, 6))
     k[..., 0] += offset
     inputs = [part.bfloat16().requires_grad_() for part in (q, k, v)]
 
     def results(output):
-        dq, dk, dv = torch.autograd.grad((output * slope).sum(), inputs)
+        dq, dk, dv = torch.autograd.grad((output * upstream).sum(), inputs)
         return [part.double() for part in (output, dq[..., 1:], dk, dv)]  # the offset multiplies that column's rounding
 
     plain = torch.nn.functional.scaled_dot_product_attention(
@@ -72,7 +71,7 @@ def test_short_attention_equals_sdpa_in_float64(groups, scale, offset):
 def test_native_bfloat16_products_equal_those_through_float32(project, monkeypatch):
     norms = []
     for native in (True, False):
-        monkeypatch.setattr("lorakeet_trainer.model.precision.cpu_has_bfloat16", lambda answer=native: answer)
+        monkeypatch.setattr(host(), "has_bfloat16", native)
         norms.append(project.run_afresh(model={"dtype": "bfloat16"}).series("gradNorm"))
     assert norms[0] == pytest.approx(norms[1], rel=0.03)
 
@@ -85,6 +84,10 @@ def test_compiling_changes_only_rounding_and_may_be_impossible(project, monkeypa
     expected = project.run_afresh().series("gradNorm")
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(project.folder / "cache"))
+    if compiler == "/absent":
+        out, _ = project.spawn("run", project.manifest(runtime={"compile": "always"}), "--json").communicate()
+        assert Ran(1, out, "").ready["reason"] == "Crashed"
+        monkeypatch.delenv("LORAKEET_NO_FALLBACK")
     # In a process of its own, as compiling replaces a function of transformers.
     out, log = project.spawn("run", project.manifest(runtime={"compile": "always"}), "--json").communicate()
     assert ("compiled the norms" if compiler == "g++" else "cannot compile here") in log and "WON'T CONVERT" not in log
@@ -94,9 +97,9 @@ def test_compiling_changes_only_rounding_and_may_be_impossible(project, monkeypa
 @pytest.fixture
 def two_cores(monkeypatch):
     """Yields the names of the threads that compute a loss."""
-    names, loss_sum = set(), Forward.loss_sum
+    names, original = set(), Policy.logprobs
     monkeypatch.setattr(
-        Forward, "loss_sum", lambda *given: names.add(threading.current_thread().name) or loss_sum(*given)
+        Policy, "logprobs", lambda *given: names.add(threading.current_thread().name) or original(*given)
     )
     before = torch.get_num_threads()
     torch.set_num_threads(2)
@@ -130,7 +133,7 @@ def test_lanes_give_the_same_bits_each_time_and_leave_dropout_alone(project, two
 
 
 def test_offloaded_matrices_are_read_ahead_in_both_directions():
-    prefetcher, begun = Prefetcher(torch.device("cpu")), []
+    prefetcher, begun = Prefetcher(host()), []
     reads = [lambda number=number: begun.append(number) or torch.tensor(number) for number in range(4)]
     order = [0, 1, 2, 3, 3, 2, 1]
     for turn, number in enumerate(order * 3):

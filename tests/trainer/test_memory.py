@@ -9,7 +9,9 @@ import transformers
 from benchmarks.shapes import LLAMA3_8B, MAVERICK
 from lorakeet.base import quantity_value
 from lorakeet.recipe import BaseModelSpec
-from lorakeet_trainer.model.weights.stored import Disk, StoredMatrix
+from lorakeet_trainer.model.layers.product import frozen_product
+from lorakeet_trainer.model.weights.formats import FORMATS
+from lorakeet_trainer.model.weights.offload import Disk
 from tests.support.models import load_plain, make_tokenizer
 
 CPU = torch.device("cpu")
@@ -41,9 +43,9 @@ def test_llama4_in_8_bits_on_disk(project, on_disk):
 @pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
 def test_the_backward_pass_keeps_no_expanded_weight(quantization):
     spec = BaseModelSpec(uri="unused", quantization=quantization)
-    matrix, kept = StoredMatrix(torch.randn(128, 64), spec, CPU, CPU), []
+    matrix, kept = FORMATS[quantization](torch.randn(128, 64), spec, CPU, None), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
-        output = matrix(x := torch.randn(3, 64, requires_grad=True))
+        output = frozen_product(x := torch.randn(3, 64, requires_grad=True), matrix.expand, matrix.dtype)
     output.sum().backward()
     assert not kept and torch.allclose(x.grad[0], matrix.expand().sum(0), atol=1e-4)
     assert matrix.packed.nbytes == 128 * 64 * {"none": 4, "int8": 1, "nf4": 0.5}[quantization]

@@ -53,6 +53,21 @@ def test_two_processes_give_the_losses_of_one(project, strategy, kind, quantizat
     assert (how["strategy"], how["ranks"]) == (strategy, 1 if strategy == "split" else 2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt2", {"lora": {"dora": True}, "tokenizer": {"addTokens": ["bird seed"]}}),
+        ("llama", {"lora": {"dora": True, "modulesToSave": ["input_layernorm"]}, "model": {"quantization": "nf4"}}),
+    ],
+)
+def test_sharding_goes_with_every_kind_of_adapter(project, kind, changes):
+    spec = SPEC | changes | {"base": project.models(kind)}
+    one, two = project.run_afresh(**spec), project.run_afresh("--processes", 2, runtime={"strategy": "shard"}, **spec)
+    for key in ("loss", "gradNorm", "evalLoss"):
+        assert two.series(key) == pytest.approx(one.series(key), abs=1e-4)
+
+
 def test_a_run_resumes_on_another_number_of_processes(project):
     project.run(code=75, pauseAtStep=3, **SPEC)
     two = project.run("--processes", 2, code=75, pauseAtStep=7, **SPEC)
@@ -137,7 +152,7 @@ class OwnModel(transformers.LlamaForCausalLM):
 
 
 @pytest.mark.slow
-def test_sharded_ranks_that_run_out_of_memory_start_again_with_a_smaller_cut(project, monkeypatch):
+def test_sharded_ranks_that_run_out_of_memory_start_again_with_smaller_micro_batches(project, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(project.folder / "modules"))
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(project.folder / "modules"))
     project.write("rows.jsonl", jsonl({"input_ids": [n, *range(5, 24)]} for n in range(8)))

@@ -13,7 +13,8 @@ from datetime import timedelta
 import pytest
 import torch
 
-from lorakeet_trainer.model.forward import Forward
+from lorakeet_trainer.device import host
+from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.storage.checkpoints import Checkpoints
 from lorakeet_trainer.storage.run_folder import RunFolder
 from tests.support import killing
@@ -40,14 +41,14 @@ def saving_at_once(monkeypatch):
 
 
 def before_micro_batch(monkeypatch, number, action):
-    calls, original = iter(range(1, 10**6)), Forward.loss_sum
+    calls, original = iter(range(1, 10**6)), Policy.logprobs
 
-    def hooked(self, examples):
+    def hooked(*arguments):
         if next(calls) == number:
             action()
-        return original(self, examples)
+        return original(*arguments)
 
-    monkeypatch.setattr(Forward, "loss_sum", hooked)
+    monkeypatch.setattr(Policy, "logprobs", hooked)
 
 
 @pytest.mark.slow
@@ -66,7 +67,7 @@ def test_sigkill_at_twenty_points(project):
     expected = outcome(project.run_afresh(**RECIPE))
     assert exit_code(0) == 0
     points, draw = list(enumerate(trace.read_text().splitlines(), start=1)), random.Random(5)
-    kinds = {"loss_sum": 5, "write checkpoints": 6, "delete checkpoints": 2, "write staged": 1, "write adapter": 2}
+    kinds = {"logprobs": 5, "write checkpoints": 6, "delete checkpoints": 2, "write staged": 1, "write adapter": 2}
     kinds |= {"create attempts/winner": 1, "write run.json": 1, "write latest": 1, "write tokens": 1}
     chosen = [
         point for kind, n in kinds.items() for point in draw.sample([p for p in points if p[1].startswith(kind)], n)
@@ -99,7 +100,7 @@ def test_pausing_and_going_on(project, changes):
 
 def test_an_automatic_dtype_is_kept_on_other_hardware(project, monkeypatch):
     for has_bfloat16, options in ((True, {"code": 75, "pauseAtStep": 1}), (False, {})):
-        monkeypatch.setattr("lorakeet_trainer.model.precision.cpu_has_bfloat16", lambda answer=has_bfloat16: answer)
+        monkeypatch.setattr(host(), "has_bfloat16", has_bfloat16)
         assert "loading the model in bfloat16" in project.run(model={"dtype": "auto"}, **options).log
 
 
@@ -190,19 +191,19 @@ class TestOutOfMemory:
     @staticmethod
     def fail_when(monkeypatch, too_much):
         """After the backward pass has begun to add gradients, as on a GPU."""
-        original = Forward.loss_sum
+        original = Policy.logprobs
 
-        def limited(self, examples):
-            loss = original(self, examples)
-            if too_much(sum(map(len, examples)), self.recomputed):
-                loss.backward()
+        def limited(self, sequences, adapter):
+            logprobs = original(self, sequences, adapter)
+            if too_much(sum(map(len, sequences)), sum(block.recomputed for block in self.blocks)):
+                torch.cat(logprobs).sum().backward()
                 raise torch.OutOfMemoryError
-            return loss
+            return logprobs
 
-        monkeypatch.setattr(Forward, "loss_sum", limited)
+        monkeypatch.setattr(Policy, "logprobs", limited)
 
     @pytest.mark.parametrize("limit", [lambda tokens, _: tokens > 100, lambda _, recomputed: recomputed < 2])
-    def test_the_step_is_redone_in_a_smaller_cut(self, project, monkeypatch, limit):
+    def test_the_step_is_redone_in_smaller_micro_batches(self, project, monkeypatch, limit):
         expected = project.run_afresh().series("gradNorm")
         self.fail_when(monkeypatch, limit)
         ran = project.run()

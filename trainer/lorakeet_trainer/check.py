@@ -17,13 +17,13 @@ from lorakeet.reports import run_id
 from lorakeet.status import DataCounts
 from lorakeet_trainer.data.pipeline import Pipeline
 from lorakeet_trainer.data.token_files import TokenWriter
+from lorakeet_trainer.device import host
 from lorakeet_trainer.export.publish import check_places
 from lorakeet_trainer.export.serving import unmerged_serving_problem
 from lorakeet_trainer.model.footprint import measure
 from lorakeet_trainer.model.init_from import EarlierAdapter
 from lorakeet_trainer.model.inputs import Inputs, open_inputs, versions_line
-from lorakeet_trainer.model.lora import attach_adapters, grow_embeddings, target_names, trainable
-from lorakeet_trainer.model.precision import choose_dtype
+from lorakeet_trainer.model.lora import MAIN_ADAPTER, attach, grow_embeddings, lora_config, target_names, trainable
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.storage.run_folder import Plan, RunFolder, check_output
 from lorakeet_trainer.storage.store import file_digest
@@ -75,9 +75,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     count = sum(parameter.numel() for parameter in trainable(adapted).values())
     # Any GPU takes a 16-bit type; which one does not matter here.
     item_size = (
-        2
-        if spec.resources.uses_gpus and spec.model.dtype == "auto"
-        else choose_dtype(spec.model.dtype, torch.device("cpu")).itemsize
+        2 if spec.resources.uses_gpus and spec.model.dtype == "auto" else host().choose_dtype(spec.model.dtype).itemsize
     )
     longest = max(writer.longest for writer in writers)
     report.footprint = measure(inputs.skeleton, spec, lora, item_size, count, report.data, longest)
@@ -90,7 +88,8 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         log.info("run %s is already finished, so it is reused", folder.run_id)
         report.adapter_sha256, report.progress = result.adapter_sha256, result.progress
         if write:
-            folder.publish_latest(result)
+            folder.remove_working_files()
+            folder.promote(result)
         return
     resolved(spec, report.footprint)  # which refuses a job that cannot fit
     if write:
@@ -150,4 +149,4 @@ def _adapted_skeleton(inputs: Inputs, lora: Lora, rows: dict[int, list[int]]) ->
     with torch.device("meta"):
         model = copy.deepcopy(inputs.skeleton)
         grow_embeddings(model, inputs.vocabulary.size, rows)
-        return attach_adapters(model, lora, list(rows))
+        return attach(model, MAIN_ADAPTER, lora_config(model, lora, list(rows)))

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 import transformers
 
@@ -16,17 +15,18 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.job import FineTuneJob
 from lorakeet.manifest import parse_job
 from lorakeet.uris import join_uri
+from lorakeet_trainer.compat import peft
 from lorakeet_trainer.data.encode import Encoder
 from lorakeet_trainer.data.example import BadRow, Example
+from lorakeet_trainer.device import device_of_rank
 from lorakeet_trainer.model.inputs import open_inputs
-from lorakeet_trainer.model.precision import choose_dtype
 from lorakeet_trainer.model.skeleton import auto_class
 from lorakeet_trainer.storage.run_folder import Result, RunFolder
 from lorakeet_trainer.storage.store import Store
 
 
 def find_run(job: FineTuneJob, run_id: str | None) -> tuple[RunFolder, Result]:
-    """The job's latest, unless one is named."""
+    """Returns the finished run that is named, or else the job's latest."""
     output = job.spec.output.uri
     if not run_id:
         latest = json.loads(Store(output, Reason.MODEL_NOT_FOUND).read("latest.json") or "{}").get("runId", "")
@@ -42,12 +42,12 @@ def find_run(job: FineTuneJob, run_id: str | None) -> tuple[RunFolder, Result]:
 
 class Conversation:
     def __init__(self, job: FineTuneJob, run: RunFolder, result: Result, system: str | None, scratch: Path) -> None:
-        # The run's own recipe, since the manifest may have been edited. Only the manifest can trust code.
+        # The recipe is the run's own, since the manifest may have been edited. Only the manifest can trust code.
         recorded = {name: result.spec[name] for name in ("model", "tokenizer", "datasets", "output")}
         trusted = job.spec.model.trust_remote_code
         recorded["model"] = recorded["model"] | {"trustRemoteCode": trusted}
         if result.inputs.get("modelCommit") is None and not job.spec.model.uri.startswith("hf://"):
-            recorded["model"]["uri"] = job.spec.model.uri  # it may have moved
+            recorded["model"]["uri"] = job.spec.model.uri  # It may have moved.
         spec = parse_job(job.dump(exclude={"spec"}) | {"spec": recorded}).spec
         inputs = open_inputs(spec, scratch, result.inputs.get("modelCommit"))
         if inputs.source.fingerprint() != result.inputs["model"]:
@@ -60,11 +60,12 @@ class Conversation:
 
         first = spec.datasets[0]
         dataset = Dataset.model_validate(first.dump(include={"uri", "chat", "response_marker"}))
-        self._encoder, self._marker = Encoder(inputs.vocabulary, dataset, lambda *_: None), first.response_marker
-        self._kind: Any = result.training.get("rowKind") or ("text" if first.response_marker else "pair")
+        self._encoder = Encoder(inputs.vocabulary, dataset, lambda *_: None)
+        self._marker = first.response_marker
+        self._kind: Any = result.training.row_kind or ("text" if first.response_marker else "pair")
         wrapped = self._tokenizer.chat_template and first.chat != "never" and self._kind != "text"
         self._remembers = self._kind == "conversation" or wrapped
-        # Its columns cannot be told from one typed line.
+        # A template's columns cannot be told from one typed line, so the caller shows it.
         self.prompt_template = first.template and (first.template.prompt or first.template.text)
         # A system prompt that uses no column was in every row.
         fixed = first.template and first.template.system
@@ -74,7 +75,7 @@ class Conversation:
 
         options = _loading_options(spec.model.quantization) | {"trust_remote_code": trusted, "use_kernels": False}
         base = auto_class(inputs.config).from_pretrained(inputs.source.folder, **options)
-        if (rows := result.training.get("embeddingRows") or 0) > base.get_input_embeddings().num_embeddings:
+        if (rows := result.training.embedding_rows or 0) > base.get_input_embeddings().num_embeddings:
             base.resize_token_embeddings(rows, mean_resizing=False)
         self._model = peft.PeftModel.from_pretrained(base, adapter)
 
@@ -82,7 +83,7 @@ class Conversation:
         self._messages = list(self._opening)
 
     def prompt_ids(self, text: str) -> list[int]:
-        """The tokens that would come before the answer in a training example."""
+        """Returns the tokens that would come before the answer in a training example."""
         if self._kind == "text":
             example = Example("text", text=f"{text}{self._marker}x" if self._marker else text)
         else:
@@ -93,7 +94,7 @@ class Conversation:
         except BadRow as error:
             raise Failure(Reason.INVALID_DATASET, str(error)) from None
         if self._kind != "text" or self._marker:
-            draft.text = draft.text[: draft.spans[-1][0]].rstrip(" ")  # a space belongs to the answer's first token
+            draft.text = draft.text[: draft.spans[-1][0]].rstrip(" ")  # A space belongs to the answer's first token.
         draft.spans = []
         return self._encoder.tokens(draft, self._encoder.tokenize([draft])[0]).ids
 
@@ -119,10 +120,12 @@ class Conversation:
 
 
 def _loading_options(quantization: str) -> Json:
-    """On a GPU as it was trained, since it may not fit otherwise."""
-    if not torch.cuda.is_available():
-        return {"dtype": choose_dtype("auto", torch.device("cpu"))}
-    dtype = choose_dtype("auto", torch.device("cuda"))
+    """Returns the options for `from_pretrained`. On a GPU the model is quantized as in training, so that it fits."""
+    device = device_of_rank(0)
+    device.set_up()
+    dtype = device.choose_dtype("auto")
+    if not device.has_own_memory:
+        return {"dtype": dtype}
     kinds: dict[str, Json] = {
         "int8": {"load_in_8bit": True},
         "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype},

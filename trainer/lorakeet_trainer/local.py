@@ -1,22 +1,26 @@
 """Runs a job's stages on this machine."""
 
+import logging
 import socket
 import tempfile
 from pathlib import Path
 
 import torch
 
-from lorakeet.errors import Failure
+from lorakeet.errors import Failure, Reason
 from lorakeet.job import FineTuneJob
 from lorakeet.operating import Resources
 from lorakeet.reports import EXIT_INTERRUPTED, Task, estimate_for, exports_of, success_message
 from lorakeet.status import Status, utc_now
 from lorakeet_trainer.check import check
+from lorakeet_trainer.device import gpu_problem, has_gpu_build, usable_gpus
 from lorakeet_trainer.export.stage import export
 from lorakeet_trainer.process.launcher import Launcher, Layout
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
 from lorakeet_trainer.train.stage import train
+
+log = logging.getLogger(__name__)
 
 
 class Crashed(Exception):
@@ -24,8 +28,17 @@ class Crashed(Exception):
 
 
 def on_this_machine(job: FineTuneJob) -> FineTuneJob:
-    """The job with this machine's GPUs in place of `resources`."""
-    resources = Resources(gpus=torch.cuda.device_count())
+    """Returns the job with this machine's GPUs in place of `resources`.
+
+    A GPU that is present and cannot be used stays in a job that asks for one, so that `train_job` refuses it.
+    """
+    gpus = usable_gpus()
+    if job.spec.resources.uses_gpus and (problem := gpu_problem()):
+        if has_gpu_build():
+            gpus = 1
+        else:
+            log.warning("warning: training will not use this machine's GPU: %s", problem)
+    resources = Resources(gpus=gpus)
     return job.model_copy(update={"spec": job.spec.model_copy(update={"resources": resources})})
 
 
@@ -44,9 +57,12 @@ def check_job(job: FineTuneJob, status: Status, write: bool) -> None:
 
 
 def train_job(job: FineTuneJob, status: Status, processes: int | None = None) -> None:
-    """Leaves the status Succeeded or Suspended, or raises."""
+    """Trains a job that `check_job` has prepared. It leaves the status Succeeded or Suspended, or raises."""
     assert status.run_id
-    processes = processes or max(job.spec.resources.gpus, 1)
+    if job.spec.resources.uses_gpus and has_gpu_build() and (problem := gpu_problem()):
+        message = f"this machine's GPU cannot be used: {problem}, or set resources.gpus to 0 to train on the CPU"
+        raise Failure(Reason.INVALID_SPEC, message)
+    processes = processes or max(job.spec.resources.gpu_count, 1)
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
         reporter = Reporter()
         try:

@@ -21,22 +21,23 @@ _REPORT_SECONDS = 3
 
 
 def _log(report: Report) -> None:
-    # One write, to the stream that the rest of the log takes, so that nothing lands inside the line.
+    # It is one write to the stream that the rest of the log takes, so that nothing lands inside the line.
     sys.stderr.write(f"{REPORT_PREFIX}{report.to_json()}\n")
 
 
 def run(stage: Stage, task: Task, scratch: Path, termination_log: Path) -> int:
-    spec, layout = task.job.spec, Layout()
+    spec = task.job.spec
+    layout = Layout()
     environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if stage == "train":
         layout = Layout(
-            max(spec.resources.gpus, 1), int(os.environ.get("JOB_COMPLETION_INDEX", 0)), spec.resources.nodes
+            max(spec.resources.gpu_count, 1), int(os.environ.get("JOB_COMPLETION_INDEX", 0)), spec.resources.nodes
         )
         # torch would start a thread for each of the node's cores, in each rank.
         cores = math.ceil(quantity_value(spec.resources.cpu)) if spec.resources.cpu else len(os.sched_getaffinity(0))
         environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(cores // layout.processes, 1)))
-        if not spec.resources.gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ""  # some runtimes show a pod the GPUs that it did not ask for
+        if not spec.resources.uses_gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ""  # Some runtimes show a pod GPUs that it did not ask for.
     launcher = Launcher(stage, task, layout, scratch, environment)
     reported_at = time.monotonic()
 

@@ -15,10 +15,9 @@ from datetime import datetime
 from functools import cache, cached_property
 from typing import Any
 
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
 from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
+from lorakeet_trainer.compat import compile_chat_template
 from lorakeet_trainer.data.example import BadRow
 
 # Some templates print today's date. The tokens, and so the run id, must not change at midnight.
@@ -74,7 +73,7 @@ def _agreement(expected: str, text: str, at: int) -> int:
 @cache
 def _compiled(source: str) -> Any:
     """As `apply_chat_template` compiles it. That function itself cannot be given another clock."""
-    template = _compile_jinja_template(source)
+    template = compile_chat_template(source)
     template.globals = dict(template.globals)  # a ChainMap, which takes longer to copy than a short row to render
     return template
 

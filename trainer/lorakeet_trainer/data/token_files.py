@@ -8,11 +8,11 @@ from array import array
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lorakeet_trainer.data.encode import Tokens
+from lorakeet_trainer.data.sequence import Example, Sequence
 
-TARGET_BIT = 31
+_TARGET_BIT = 31
 _FLUSH_TOKENS = 1 << 16
 
 
@@ -20,7 +20,9 @@ class TokenWriter:
     def __init__(self, folder: Path, name: str) -> None:
         self.paths = [folder / f"{name}.tokens", folder / f"{name}.ends"]
         self.examples = self.tokens = self.targets = self.longest = 0
-        self._ids, self._mask, self._ends = array("I"), bytearray(), array("q")
+        self._ids = array("I")
+        self._mask = bytearray()
+        self._ends = array("q")
 
     def add(self, tokens: Tokens) -> None:
         self._ids.extend(tokens.ids)
@@ -34,11 +36,11 @@ class TokenWriter:
 
     def flush(self) -> None:
         self.targets += self._mask.count(1)
-        packed = np.array(self._ids, "<u4") | (np.array(self._mask, "<u4") << TARGET_BIT)
+        packed = np.array(self._ids, "<u4") | (np.array(self._mask, "<u4") << _TARGET_BIT)
         for path, values in zip(self.paths, (packed, np.array(self._ends, "<i8")), strict=True):
             with path.open("ab") as file:
                 values.tofile(file)
-        self._ids, self._mask, self._ends = array("I"), bytearray(), array("q")
+        del self._ids[:], self._mask[:], self._ends[:]
 
 
 class TokenFile:
@@ -49,11 +51,7 @@ class TokenFile:
     def __len__(self) -> int:
         return len(self._ends)
 
-    def __getitem__(self, index: int) -> NDArray[np.uint32]:
-        """The packed tokens of one example; see `unpack`."""
-        return np.asarray(self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]])
-
-
-def unpack(packed: NDArray[np.uint32]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """The ids, and which of them are targets."""
-    return (packed & ~np.uint32(1 << TARGET_BIT)).astype(np.int64), (packed >> TARGET_BIT).astype(bool)
+    def __getitem__(self, index: int) -> Example:
+        packed = np.asarray(self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]])
+        ids = (packed & ~np.uint32(1 << _TARGET_BIT)).astype(np.int64)
+        return Example([Sequence(ids, (packed >> _TARGET_BIT).astype(bool))])

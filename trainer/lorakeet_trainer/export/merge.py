@@ -10,13 +10,12 @@ import safetensors.torch
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet.memory import MERGED_SHARD_BYTES
 from lorakeet.recipe import BaseModelSpec
+from lorakeet_trainer.compat import WeightConverter, WeightRenaming, get_model_conversion_mapping, rename_source_key
 from lorakeet_trainer.export.fold import Changes
 from lorakeet_trainer.model.skeleton import build_skeleton, load_config
 from lorakeet_trainer.storage.run_folder import Result
@@ -31,9 +30,9 @@ def merged_files(
     """Each file is in `folder` when it is yielded, and may be removed then. `config.json` comes last."""
     config = load_config(source.folder, spec)
     skeleton = build_skeleton(config, spec)
-    changes = Changes(adapter, skeleton, result.training.get("embeddingRows"))
+    changes = Changes(adapter, skeleton, result.training.embedding_rows)
     stated = config.dtype if config.dtype in _HALVES else None
-    dtype = stated or (torch.float16 if result.training["dtype"] == "float16" else torch.bfloat16)
+    dtype = stated or (torch.float16 if result.training.dtype == "float16" else torch.bfloat16)
 
     def narrowed(tensor: Tensor) -> Tensor:
         # Some 16-bit models keep their norms or decay rates in float32 on purpose.
@@ -116,7 +115,7 @@ def _settings(source: Source, config: Any, result: Result, changes: Changes, dty
     text, name = settings.get("text_config", settings), str(dtype).removeprefix("torch.")
     for part in (settings, *(value for value in settings.values() if isinstance(value, dict))):
         part.update({key: name for key in ("dtype", "torch_dtype") if key in part or part is settings})
-    if rows := result.training.get("embeddingRows"):
+    if rows := result.training.embedding_rows:
         text[config.get_text_config().attribute_map.get("vocab_size", "vocab_size")] = rows
     if changes.unties:
         settings["tie_word_embeddings"] = text["tie_word_embeddings"] = False
@@ -133,5 +132,5 @@ def _model_card(result: Result, source: Source) -> str:
     return (
         f"---\n{base}library_name: transformers\npipeline_tag: text-generation\ntags: [lorakeet]\n---\n\n"
         f"# {result.run_id}\n\nA model with a LoRA adapter merged in, trained with Lorakeet. "
-        f"Load it with `{result.training['modelClass']}.from_pretrained`. The base model's licence applies.\n"
+        f"Load it with `{result.training.model_class}.from_pretrained`. The base model's licence applies.\n"
     )

@@ -12,7 +12,7 @@ from lorakeet_trainer.model.layers.experts import EXPERT_TENSORS, is_fused_exper
 from lorakeet_trainer.model.loading import storable
 from lorakeet_trainer.model.lora import target_names, trained_whole
 from lorakeet_trainer.model.skeleton import blocks_of, is_text
-from lorakeet_trainer.model.weights.stored import stored_bytes
+from lorakeet_trainer.model.weights.formats import stored_bytes
 
 
 def _matrices(module: Any) -> list[tuple[int, int, int]]:

@@ -4,14 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-import peft
 import safetensors
 import safetensors.torch
 
 from lorakeet.base import digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import Lora
-from lorakeet_trainer.model.lora import adapter_tensors
+from lorakeet_trainer.model.lora import MAIN_ADAPTER, adapter_tensors
 from lorakeet_trainer.storage.source import Source
 from lorakeet_trainer.storage.store import file_digest
 
@@ -20,16 +19,19 @@ _PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "rs_lora": "use_rslora", "dor
 
 
 class EarlierAdapter:
+    """The adapter that `lora.initFrom` names, with the settings that it gives to the job."""
+
     def __init__(self, lora: Lora, scratch: Path, commit: str | None = None) -> None:
         assert lora.init_from
         self._source = Source(lora.init_from, scratch, "adapter_config.json", commit)
         if not self._source.has(ADAPTER_WEIGHTS):
             raise self._failure(f"has no {ADAPTER_WEIGHTS}; save it again with peft", Reason.MODEL_NOT_FOUND)
         self._source.fetch([ADAPTER_WEIGHTS])
-        self._path, self.commit = self._source.folder / ADAPTER_WEIGHTS, self._source.commit
+        self._path = self._source.folder / ADAPTER_WEIGHTS
+        self.commit = self._source.commit
         try:
             self._config = json.loads((self._source.folder / "adapter_config.json").read_bytes())
-            self._tensors = safetensors.torch.load_file(self._path)
+            self.tensors = safetensors.torch.load_file(self._path)
         except (ValueError, safetensors.SafetensorError) as error:
             raise self._failure(f"is damaged ({error}); copy it again", Reason.MODEL_NOT_FOUND) from None
         if (
@@ -54,22 +56,20 @@ class EarlierAdapter:
                 raise self._failure(
                     f"has {name} {theirs[field]}, and the spec {getattr(lora, field)}; remove lora.{name}"
                 )
-        # From the tensors' names, as the configuration may hold a pattern.
+        # The targets come from the tensors' names, as the configuration may hold a pattern.
         adapted = {
-            key.removeprefix("base_model.model.").partition(".lora_")[0] for key in self._tensors if ".lora_" in key
+            key.removeprefix("base_model.model.").partition(".lora_")[0] for key in self.tensors if ".lora_" in key
         }
         theirs |= {"target_modules": sorted(adapted), "modules_to_save": self._config.get("modules_to_save") or []}
         return lora.model_copy(update={field: theirs[field] for field in theirs.keys() - lora.model_fields_set})
 
     def check_fits(self, model: Any) -> None:
-        ours = {key: tuple(tensor.shape) for key, tensor in adapter_tensors(model).items()}
-        theirs = {key: tuple(tensor.shape) for key, tensor in self._tensors.items()}
+        """Raises a Failure unless the model's adapter has exactly these tensors."""
+        ours = {key: tuple(tensor.shape) for key, tensor in adapter_tensors(model, MAIN_ADAPTER).items()}
+        theirs = {key: tuple(tensor.shape) for key, tensor in self.tensors.items()}
         for key in sorted(ours.keys() | theirs.keys()):
             if ours.get(key) != theirs.get(key):
                 raise self._failure(
                     f"does not fit this job: {key} is {theirs.get(key, 'absent')} there and {ours.get(key, 'absent')} "
                     "here; use the model, `tokenizer` fields and target modules that it was trained with"
                 )
-
-    def load_into(self, model: Any) -> None:
-        peft.set_peft_model_state_dict(model, dict(self._tensors))

@@ -4,14 +4,16 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-import peft
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import Lora
+from lorakeet_trainer.compat import peft
 from lorakeet_trainer.model.skeleton import is_linear, is_text, name_of
+
+MAIN_ADAPTER = "default"  # The tensors' names in a checkpoint contain this.
 
 
 def _ends_with(name: str, entry: str) -> bool:
@@ -30,7 +32,7 @@ def _matches(model: Any, field: str, entry: str, candidates: list[str]) -> list[
 
 
 def trained_whole(model: Any, lora: Lora) -> set[str]:
-    """The modules that `modulesToSave` names. Tied embeddings are one matrix, so naming one trains both."""
+    """Returns the modules that `modulesToSave` names. Tied embeddings are one matrix, so naming one trains both."""
     owners = [
         name for name, module in model.named_modules() if is_text(name) and list(module.parameters(recurse=False))
     ]
@@ -48,8 +50,9 @@ def _is_tied(model: Any) -> bool:
 
 
 def target_names(model: Any, lora: Lora) -> set[str]:
+    """Returns the modules that get a low-rank adapter."""
     modules = {name: module for name, module in model.named_modules() if is_text(name)}
-    # Not subclasses with a forward of their own, such as Llama 4's router: peft could not wrap them.
+    # peft could not wrap a subclass with a forward of its own, such as Llama 4's router.
     adaptable = [
         name
         for name, module in modules.items()
@@ -70,14 +73,14 @@ def target_names(model: Any, lora: Lora) -> set[str]:
 
 
 def _bypassed(name: str, modules: dict[str, nn.Module]) -> bool:
-    """Mamba mixers hand these layers' weights to a scan kernel without calling them, so an adapter would be ignored."""
+    """Says whether a Mamba mixer hands this layer's weight to its kernel, which would ignore an adapter."""
     parent, _, last = name.rpartition(".")
     mixer = modules[parent]
     return "Mamba" in type(mixer).__name__ + parent.title() and hasattr(mixer, "A_log") and last != "in_proj"
 
 
 def _short_form(model: nn.Module, names: set[str]) -> list[str]:
-    """`q_proj` instead of every layer's full name, where that selects the same modules."""
+    """Returns `q_proj` instead of every layer's full name, where that selects the same modules."""
     short = _last_parts(names)
     selected = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short}
     return short if selected == names else sorted(names)
@@ -96,8 +99,11 @@ def grow_embeddings(model: Any, size: int, rows: dict[int, list[int]]) -> None:
                 weight[row] = weight[sources].float().mean(0) if sources else mean
 
 
-def attach_adapters(model: Any, lora: Lora, rows: list[int]) -> Any:
-    whole, targets, tied = trained_whole(model, lora), target_names(model, lora), _is_tied(model)
+def lora_config(model: Any, lora: Lora, rows: list[int]) -> Any:
+    """Returns peft's settings for a model that has no adapter yet. `rows` are the embeddings to train."""
+    whole = trained_whole(model, lora)
+    targets = target_names(model, lora)
+    tied = _is_tied(model)
     embedding, head = _embedding_names(model)
     # `modulesToSave` wins over training single rows. peft carries the rows of a tied embedding over to the head.
     by_rows = [name for name in ([embedding] if tied else [embedding, head]) if rows and name not in whole]
@@ -106,7 +112,7 @@ def attach_adapters(model: Any, lora: Lora, rows: list[int]) -> Any:
             f"lora.targetModules names {min(clash)}, whose rows are trained for new tokens; move it to modulesToSave"
         )
         raise Failure(Reason.INVALID_SPEC, message)
-    config = peft.LoraConfig(
+    return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
@@ -119,9 +125,19 @@ def attach_adapters(model: Any, lora: Lora, rows: list[int]) -> Any:
         trainable_token_indices=dict.fromkeys(by_rows, rows) or None,
         ensure_weight_tying=tied and embedding in whole,
     )
+
+
+def attach(model: Any, name: str, config: Any) -> Any:
+    """Adds a float32 adapter to a base model or to peft's view of one. Returns that view, with the adapter active."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            adapted = peft.get_peft_model(model, config)
+            if isinstance(model, peft.PeftModel):
+                adapted = model
+                adapted.add_adapter(name, config)
+                adapted.base_model.enable_adapter_layers()
+                adapted.base_model.set_adapter(name)
+            else:
+                adapted = peft.get_peft_model(model, config, name)
     except (ValueError, TypeError) as error:
         raise Failure(Reason.INVALID_SPEC, f"peft cannot build these adapters: {error}") from None
     for parameter in adapted.parameters():
@@ -134,6 +150,6 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def adapter_tensors(model: Any) -> dict[str, torch.Tensor]:
-    """As they are named in `adapter_model.safetensors`."""
-    return peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+def adapter_tensors(model: Any, name: str) -> dict[str, torch.Tensor]:
+    """Returns an adapter's tensors, as they are named in `adapter_model.safetensors`."""
+    return peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)

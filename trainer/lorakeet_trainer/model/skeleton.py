@@ -20,7 +20,7 @@ _ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)(\.|$)")
 def load_config(folder: Path, spec: BaseModelSpec) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
-    except Exception as error:  # validation raises many kinds
+    except Exception as error:  # Validation raises many kinds.
         if "trust_remote_code" in str(error):
             message = f"{spec.uri} needs its own Python code; read that code, then set model.trustRemoteCode to true"
             raise Failure(Reason.INVALID_SPEC, message) from None
@@ -33,7 +33,7 @@ def load_config(folder: Path, spec: BaseModelSpec) -> Any:
 
 
 def auto_class(config: Any) -> Any:
-    """A multimodal model keeps its own class, so that the adapter's names match what servers load."""
+    """Returns the class that loads a model. A multimodal one keeps its own, as servers expect its names."""
     declared = (config.architectures or [""])[0]
     if (
         declared.endswith("ForConditionalGeneration")
@@ -63,7 +63,7 @@ def is_text(name: str) -> bool:
 
 
 def blocks_of(model: Any) -> dict[str, nn.Module]:
-    """The decoder's layers by name: the list of modules that holds the most parameters."""
+    """Returns the decoder's layers by name. They are the list of modules that holds the most parameters."""
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     name, layers = max(
         ((name, module) for name, module in lists if is_text(name)),
@@ -73,7 +73,7 @@ def blocks_of(model: Any) -> dict[str, nn.Module]:
 
 
 def is_linear(name: str, module: nn.Module) -> bool:
-    """A dense projection of the text model. Routers are left alone: rounding there changes which experts run."""
+    """Says whether a module is a projection of the text model. A router is not: its rounding changes the experts."""
     return isinstance(module, nn.Linear | Conv1D) and is_text(name) and not _ROUTER.search(name)
 
 

@@ -1,6 +1,6 @@
 """Starts a stage's processes on this node and speaks for them. It imports no torch.
 
-Not torchrun, which turns every exit code into 1 and kills a rank that is still saving after 30 seconds.
+torchrun would not do: it turns every exit code into 1 and kills a rank that is still saving after 30 seconds.
 """
 
 import os
@@ -22,7 +22,7 @@ from lorakeet_trainer.process.reporter import safe
 from lorakeet_trainer.process.signals import on_stop
 
 _TAIL_LINES = 12
-_SIBLING_SECONDS = 20  # for the others to notice that one has gone, and for the first to save
+_SIBLING_SECONDS = 20  # In this time the others notice that one has gone, and the first saves.
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Launcher:
             relay.start()
 
     def _relay(self, output: IO[bytes]) -> None:
-        """Also what native code prints, which no logging filter sees."""
+        """Redacts a worker's output and passes it on, with what native code prints, which no logging filter sees."""
         for raw in output:
             line = safe(raw.decode(errors="replace").rstrip("\n"), 4000)
             self._tail.append(line)
@@ -84,14 +84,14 @@ class Launcher:
         return [(path.exists() and Report.parse(path.read_text(encoding="utf-8"))) or Report() for path in paths]
 
     def report(self) -> Report:
-        """The first rank's, with every rank's warnings."""
+        """Returns the first rank's report, with every rank's warnings."""
         reports = self._reports()
         notices = {notice.reason: notice for report in reversed(reports) for notice in report.notices}
         reports[0].notices = list(notices.values())[:MAX_NOTICES]
         return reports[0]
 
     def _last_activity(self) -> float:
-        """When a worker last wrote anything: its report, or a download."""
+        """Returns when a worker last wrote anything: its report, or a download."""
         latest = 0.0
         caches = (os.environ.get(name, self._scratch) for name in ("HF_HOME", "HF_HUB_CACHE", CACHE_VARIABLE))
         for root in {self._scratch, *map(Path, caches)}:
@@ -101,7 +101,9 @@ class Launcher:
         return latest
 
     def wait(self, tick: Callable[[], None] = lambda: None, stall_seconds: float | None = None) -> tuple[int, Report]:
-        crashed_at, active_at, stalled = None, time.time(), False
+        crashed_at = None
+        active_at = time.time()
+        stalled = False
         with on_stop(self._stop):
             while None in (codes := [worker.poll() for worker in self._workers]):
                 if any(codes):
@@ -125,18 +127,20 @@ class Launcher:
         return self._verdict(report)
 
     def _verdict(self, report: Report) -> tuple[int, Report]:
-        """The most telling end: a stated failure, then a crash, then a stop, and last the loss of a peer."""
+        """Returns the most telling end: a stated failure, then a crash, then a stop, and last the loss of a peer."""
         ends = []
         for rank, (worker, own) in enumerate(zip(self._workers, self._reports(), strict=True)):
             if rank not in self._killed:
-                # A stop that came before Python had started.
+                # These signals kill a worker when a stop comes before its loop has started.
                 code = EXIT_INTERRUPTED if worker.returncode in (-signal.SIGTERM, -signal.SIGINT) else worker.returncode
                 if code < 0:
-                    code, own.message = 128 - code, f"the trainer was killed by {signal.Signals(-code).name}"
+                    own.message = f"the trainer was killed by {signal.Signals(-code).name}"
+                    code = 128 - code
                 ends.append((code, own))
         order = {EXIT_INTERRUPTED: 1, EXIT_PEER_LOST: 2, 0: 3}
         code, own = min(ends, key=lambda end: -1 if end[1].failure else order.get(end[0], 0))
-        report.failure, report.message = own.failure, own.message
+        report.failure = own.failure
+        report.message = own.message
         if not own.failure and code not in (0, EXIT_INTERRUPTED):
             report.message = "\n".join([own.message or f"exit code {code}", "\n".join(self._tail)[-1500:]]).strip()
         return code, report

@@ -28,7 +28,8 @@ def safe(text: str, limit: int) -> str:
 
 class Reporter:
     def __init__(self, publish: Callable[[Report], None] = lambda _: None) -> None:
-        self.report, self._publish = Report(), publish
+        self.report = Report()
+        self._publish = publish
 
     def beat(self) -> None:
         """Says that work is going on. A pod's trainer that stays silent for too long is ended."""
@@ -41,7 +42,7 @@ class Reporter:
 
     @contextmanager
     def waiting(self, text: str) -> Iterator[None]:
-        """For a wait on another pod, which is watched by its own launcher and is no hang of this one."""
+        """Keeps the heartbeat going through a wait for another pod, which its own launcher watches."""
         self.activity(text)
         done = threading.Event()
 
@@ -65,4 +66,5 @@ class Reporter:
             self.beat()
 
     def fail(self, failure: Failure) -> None:
-        self.report.failure, self.report.message = failure.reason, safe(failure.message, MAX_MESSAGE_LENGTH)
+        self.report.failure = failure.reason
+        self.report.message = safe(failure.message, MAX_MESSAGE_LENGTH)

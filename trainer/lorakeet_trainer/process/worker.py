@@ -12,29 +12,35 @@ from lorakeet.errors import Failure
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, Report, Task
 from lorakeet_trainer.process.reporter import Reporter, log_to_stderr, safe
 from lorakeet_trainer.process.signals import exit_now
+from lorakeet_trainer.process.startup import import_libraries
 from lorakeet_trainer.storage.store import StoreUnavailable
 
 log = logging.getLogger("lorakeet_trainer.process.worker")
 
 
 class ReportFile:
+    """The file through which the launcher sees a worker's state."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._written_at, self._activity = path, 0.0, ""
+        self._path = path
+        self._written_at = 0.0
+        self._activity = ""
 
     def publish(self, report: Report) -> None:
         if time.monotonic() - self._written_at > 0.2 or (report.activity or "") != self._activity:
             self.write(report)
 
     def write(self, report: Report) -> None:
-        self._written_at, self._activity = time.monotonic(), report.activity or ""
+        self._written_at = time.monotonic()
+        self._activity = report.activity or ""
         draft = self._path.with_suffix(".new")
         draft.write_text(report.to_json(), encoding="utf-8")
         draft.replace(self._path)
 
 
-def _run(stage: str, task: Task, place: list[int], reporter: Reporter, scratch: Path) -> int:
-    # Imported here, so that a broken image is reported like any other crash.
-    import lorakeet_trainer.model  # noqa: F401
+def _run(stage: str, task: Task, position: list[int], reporter: Reporter, scratch: Path) -> int:
+    # The imports are here so that a broken image is reported like any other crash.
+    import_libraries()
 
     if stage == "check":
         from lorakeet_trainer.check import check
@@ -52,23 +58,25 @@ def _run(stage: str, task: Task, place: list[int], reporter: Reporter, scratch: 
     from lorakeet_trainer.process.world import PeerLost, World
     from lorakeet_trainer.train.stage import require_devices, train
 
-    require_devices(task.job.spec.resources.gpus, reporter)
+    require_devices(task.job.spec.resources.gpu_count, reporter)
     try:
-        return 0 if train(task.job.spec, task.run_id, World(*place), reporter, scratch) else EXIT_INTERRUPTED
+        return 0 if train(task.job.spec, task.run_id, World(*position), reporter, scratch) else EXIT_INTERRUPTED
     except PeerLost as error:
         log.error("lost the connection to another rank: %s", error)
         return EXIT_PEER_LOST
 
 
 def _end_with_parent() -> None:
-    """The launcher holds the other end of standard input. Were it killed, this process would train on unseen."""
+    """Ends this process when the launcher, which holds the other end of standard input, has gone."""
     os.read(0, 1)
     os._exit(1)
 
 
 def main() -> None:
-    stage, scratch, place = sys.argv[1], Path(sys.argv[2]), [int(number) for number in sys.argv[3:]]
-    node, _, local_rank, local_size = place
+    stage = sys.argv[1]
+    scratch = Path(sys.argv[2])
+    position = [int(number) for number in sys.argv[3:]]
+    node, _, local_rank, local_size = position
     rank = node * local_size + local_rank
     log_to_stderr(f"[rank {rank}] " if rank else "", logging.WARNING if local_rank else logging.INFO)
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -78,7 +86,7 @@ def main() -> None:
     # while torch waits for another rank.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        code = _run(stage, Task.model_validate_json((scratch / "task.json").read_bytes()), place, reporter, scratch)
+        code = _run(stage, Task.model_validate_json((scratch / "task.json").read_bytes()), position, reporter, scratch)
     except Failure as failure:
         reporter.fail(failure)
         code = failure.exit_code
@@ -89,7 +97,8 @@ def main() -> None:
         code = EXIT_INTERRUPTED if stage == "train" else 1
     except Exception as error:
         log.exception("unexpected error")
-        reporter.report.message, code = safe(f"{type(error).__name__}: {error}", 1000), 1
+        reporter.report.message = safe(f"{type(error).__name__}: {error}", 1000)
+        code = 1
     file.write(reporter.report)
     exit_now(code)
 

@@ -1,18 +1,22 @@
 """The processes that train together. With one, nothing here touches torch.distributed."""
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Long, because ranks wait for one another through downloads. Noticing a hang is the launcher's job.
+from lorakeet_trainer.device import Device, device_of_rank
+
+# It is long because ranks wait for one another through downloads. Noticing a hang is the launcher's job.
 _TIMEOUT = timedelta(hours=12)
 
 
@@ -22,6 +26,8 @@ class PeerLost(Exception):
 
 @dataclass
 class World:
+    """This process's position among the ranks, and its means of reaching them."""
+
     node: int = 0
     nodes: int = 1
     local_rank: int = 0
@@ -38,39 +44,42 @@ class World:
     def size(self) -> int:
         return self.nodes * self.local_size
 
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cuda", self.local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    @cached_property
+    def device(self) -> Device:
+        return device_of_rank(self.local_rank)
+
+    def describe(self) -> str:
+        device = self.device.describe()
+        return device if self.size == 1 else f"{device}, {self.local_size} on each of {self.nodes} nodes"
 
     def connect(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-        if self.size > 1:
-            address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            self._store = dist.TCPStore(address, port, self.size, self.rank == 0, _TIMEOUT)
-            backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-            with self.watching_peers():
-                dist.init_process_group(
-                    backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
-                )
-                # NCCL takes its buffers at the first call. Later, torch's cache may have filled the GPU.
-                self.reduce(torch.zeros(1, device=self.device))
+        if self.size == 1:
+            return
+        address = os.environ["MASTER_ADDR"]
+        port = int(os.environ["MASTER_PORT"])
+        self._store = dist.TCPStore(address, port, self.size, self.rank == 0, _TIMEOUT)
+        backend = self.device.process_group_backend
+        with self.watching_peers():
+            dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT)
+            # NCCL takes its buffers at the first call, which must come before the free memory is measured.
+            self.reduce(torch.zeros(1, device=self.device.torch_device))
 
     def keep_one_for_each_node(self) -> bool:
-        """For `split`, where one process drives all of a node's GPUs. Returns whether this is that process."""
+        """Leaves one process to drive all of a node's GPUs, for `split`. Returns whether this is that process."""
         if self.local_size > 1:
             self._group = dist.new_group(list(range(0, self.size, self.local_size)), timeout=_TIMEOUT)
             self.barrier(everyone=True)
-        kept, self.local_size = self.local_rank == 0, 1
-        return kept
+        self.local_size = 1
+        return self.local_rank == 0
 
     @contextmanager
     def watching_peers(self) -> Iterator[None]:
+        """Turns the errors of a broken connection into `PeerLost`."""
         try:
             yield
         except RuntimeError as error:
-            # gloo raises the plain kind.
-            if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+            # gloo raises a plain RuntimeError, and so does NCCL for some faults.
+            if isinstance(error, dist.DistError) or re.search("gloo|nccl", str(error), re.IGNORECASE):
                 raise PeerLost(str(error).partition("\n")[0]) from None
             raise
 
@@ -87,7 +96,7 @@ class World:
             dist.all_reduce(torch.zeros(1), group=None if everyone else self._group)
 
     def share(self, content: bytes) -> bytes:
-        """The first rank's content, on every rank."""
+        """Returns the first rank's content, on every rank."""
         if self.size == 1:
             return content
         size = int(self.reduce(torch.tensor([len(content) if self.rank == 0 else 0])).item())
@@ -97,11 +106,14 @@ class World:
         return bytes(buffer)
 
     def request_stop(self) -> None:
-        """Safe in a signal handler."""
+        """Asks all ranks to save and stop. It is safe in a signal handler."""
         self._stop_at = self._stop_at or time.monotonic()
 
     def seconds_since_stop(self) -> float | None:
-        """Also passes the request between ranks, so that one in a long step hears of it before the step's end."""
+        """Returns the time since a stop was requested, or None if none was.
+
+        It also passes the request between ranks, so that one in a long step hears of it before the step's end.
+        """
         if self._store and self._stop_at:
             self._store.set("stop", "1")
         elif self._store and self._store.check(["stop"]):

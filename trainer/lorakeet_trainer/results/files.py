@@ -1,8 +1,8 @@
 """Writes a finished run's files to a local folder."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import yaml
@@ -12,80 +12,97 @@ from lorakeet.job import RECIPE_FIELDS, SECRET_REFS, Spec
 from lorakeet.reports import Notice
 from lorakeet.status import Progress, utc_now
 from lorakeet.uris import without_query
+from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.inputs import versions
-from lorakeet_trainer.model.lora import adapter_tensors
+from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import auto_class
-from lorakeet_trainer.results.loading_code import loading_code
+from lorakeet_trainer.process.world import World
+from lorakeet_trainer.results.answers import Answer
+from lorakeet_trainer.results.model_card import model_card
 from lorakeet_trainer.results.page import report_page
-from lorakeet_trainer.storage.checkpoints import metrics_file
-from lorakeet_trainer.storage.run_folder import ADAPTER_FILE, METRICS, REPORT, File, Result, RunFolder
-from lorakeet_trainer.train.answers import Answer
-from lorakeet_trainer.train.assemble import Blueprint
+from lorakeet_trainer.storage.metrics import MetricsRow, metrics_file
+from lorakeet_trainer.storage.run_folder import ADAPTER_FILE, METRICS, REPORT, File, Result, RunFolder, TrainingRecord
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What training gave."""
+
+    adapter: Adapter
+    metrics: list[MetricsRow]
+    progress: Progress
+    answers: list[Answer]
+    notices: list[Notice]
 
 
 def write_results(
-    blueprint: Blueprint,
-    model: Any,
-    metrics: list[Json],
-    progress: Progress,
-    training: Json,
-    answers: list[Answer],
-    notices: list[Notice],
-    run: RunFolder,
-    folder: Path,
+    config: RunConfig, outcome: Outcome, strategy: str, world: World, run: RunFolder, folder: Path
 ) -> Result:
-    adapter, inputs = folder / "adapter", blueprint.inputs
-    adapter.mkdir(parents=True)
-    tensors = {
-        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in adapter_tensors(model).items()
-    }
-    safetensors.torch.save_file(tensors, folder / ADAPTER_FILE, {"format": "pt"})
-    config = model.peft_config["default"]
-    config.base_model_name_or_path, config.revision = inputs.source.public_name, inputs.source.commit
-    config.target_modules, config.inference_mode = sorted(config.target_modules), True
-    config.save_pretrained(adapter)
-    inputs.vocabulary.tokenizer.save_pretrained(adapter)
-    _write_generation_config(blueprint, adapter)
-    (folder / METRICS).write_bytes(metrics_file(metrics))
-
-    training |= {
-        "modelClass": auto_class(inputs.config).__name__,
-        "embeddingRows": inputs.vocabulary.size if blueprint.plan.trained_rows else None,
-        "rowKind": blueprint.plan.row_kind,
-    }
+    """Writes the adapter, the metrics and the report to `folder`, and returns the record that lists them."""
+    inputs = config.inputs
+    plan = config.plan
+    _write_adapter(config, outcome.adapter, folder)
+    (folder / METRICS).write_bytes(metrics_file(outcome.metrics))
+    training = TrainingRecord(
+        dtype=outcome.adapter.state.dtype,
+        strategy=strategy,
+        ranks=world.size,
+        device=world.describe(),
+        best_step=outcome.adapter.state.best_step,
+        model_class=auto_class(inputs.config).__name__,
+        embedding_rows=inputs.vocabulary.size if plan.trained_rows else None,
+        row_kind=plan.row_kind,
+    )
     result = Result(
         run_id=run.run_id,
         attempt=run.attempt,
         finished_at=utc_now(),
-        spec=_recorded_spec(blueprint.spec),
-        inputs=blueprint.plan.contents | {"modelCommit": inputs.source.commit},
+        spec=_recorded_spec(config.spec),
+        inputs=plan.contents | {"modelCommit": inputs.source.commit},
         versions=versions(),
         training=training,
-        data=blueprint.plan.data,
-        progress=progress,
+        data=plan.data,
+        progress=outcome.progress,
         files={},
     )
-    recipe = yaml.safe_dump(recorded_recipe(blueprint.spec), sort_keys=False, allow_unicode=True)
-    (adapter / "README.md").write_text(_model_card(result, inputs.source.public_name, recipe), encoding="utf-8")
-    (folder / REPORT).write_text(report_page(result, metrics, answers, notices, recipe), encoding="utf-8")
+    recipe = yaml.safe_dump(recorded_recipe(config.spec), sort_keys=False, allow_unicode=True)
+    (folder / "adapter/README.md").write_text(model_card(result, inputs.source.public_name, recipe), encoding="utf-8")
+    page = report_page(result, outcome.metrics, outcome.answers, outcome.notices, recipe)
+    (folder / REPORT).write_text(page, encoding="utf-8")
     result.files = {
         path.relative_to(folder).as_posix(): File.of(path) for path in sorted(folder.rglob("*")) if path.is_file()
     }
     return result
 
 
-def _write_generation_config(blueprint: Blueprint, adapter: Path) -> None:
-    source, stops = blueprint.inputs.source.folder / "generation_config.json", blueprint.plan.stop_ids
+def _write_adapter(config: RunConfig, adapter: Adapter, results: Path) -> None:
+    """Writes the folder that peft and servers load."""
+    folder = results / "adapter"
+    folder.mkdir(parents=True)
+    safetensors.torch.save_file(adapter.peft_tensors(), results / ADAPTER_FILE, {"format": "pt"})
+    settings = adapter.peft_config
+    settings.base_model_name_or_path = config.inputs.source.public_name
+    settings.revision = config.inputs.source.commit
+    settings.target_modules = sorted(settings.target_modules)
+    settings.inference_mode = True
+    settings.save_pretrained(folder)
+    config.inputs.vocabulary.tokenizer.save_pretrained(folder)
+    _write_generation_config(config, folder)
+
+
+def _write_generation_config(config: RunConfig, adapter: Path) -> None:
+    source = config.inputs.source.folder / "generation_config.json"
+    stops = config.plan.stop_ids
     settings = json.loads(source.read_bytes()) if source.exists() else {}
-    settings.pop("_from_model_config", None)  # or transformers would derive it from the base model's again
+    settings.pop("_from_model_config", None)  # With this, transformers would derive it from the base model again.
     settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-    if (pad := blueprint.inputs.vocabulary.tokenizer.pad_token_id) is not None:
+    if (pad := config.inputs.vocabulary.tokenizer.pad_token_id) is not None:
         settings["pad_token_id"] = pad
     (adapter / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _recorded_spec(spec: Spec) -> Json:
-    """With defaults filled in. Not `pod`, whose variables may hold secrets, nor the query of a presigned address."""
+    """Returns the spec with its defaults, and without what may hold a secret: `pod` and an address's query."""
     recorded = spec.dump(exclude=SECRET_REFS | {"pod": True})
     for dataset in [*recorded["datasets"], *recorded["evaluation"]["datasets"]]:
         dataset["uri"] = without_query(dataset["uri"])
@@ -97,27 +114,3 @@ def _recorded_spec(spec: Spec) -> Json:
 
 def recorded_recipe(spec: Spec) -> Json:
     return {name: section for name, section in _recorded_spec(spec).items() if name in RECIPE_FIELDS}
-
-
-def _indented(text: str) -> str:
-    """A code block that nothing inside it can close."""
-    return "\n".join(f"    {line}" for line in text.splitlines())
-
-
-def _model_card(result: Result, base: str, recipe: str) -> str:
-    front: Json = {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "lorakeet"]}
-    if result.inputs["modelCommit"]:
-        front["base_model"] = base
-    figures = {
-        "Steps": result.progress.step,
-        "Examples": f"{result.data.examples:,}",
-        "Target tokens": f"{result.data.target_tokens:,}",
-        "Last training loss": result.progress.loss,
-        "Evaluation loss": result.progress.eval_loss,
-    }
-    table = "\n".join(f"| {name} | {value} |" for name, value in figures.items() if value is not None)
-    return (
-        f"---\n{yaml.safe_dump(front)}---\n\n# {result.run_id}\n\nA LoRA adapter trained with Lorakeet.\n\n"
-        f"| | |\n|---|---|\n{table}\n\n## Use\n\n{_indented(loading_code(result, 'path/to/this/folder'))}\n\n"
-        f"## Recipe\n\n{_indented(recipe)}\n"
-    )

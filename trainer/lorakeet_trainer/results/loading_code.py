@@ -5,8 +5,10 @@ from lorakeet_trainer.storage.run_folder import Result
 
 
 def loading_code(result: Result, adapter: str) -> str:
-    model, auto = result.spec["model"], result.training["modelClass"]
-    scheme, rows = split_uri(model["uri"])[0], result.training.get("embeddingRows")
+    model = result.spec["model"]
+    auto = result.training.model_class
+    rows = result.training.embedding_rows
+    scheme = split_uri(model["uri"])[0]
     trust = ", trust_remote_code=True" if model["trustRemoteCode"] else ""
     if scheme in ("hf", "") and auto == "AutoModelForCausalLM":
         lines = [

@@ -4,24 +4,28 @@ from importlib import resources
 
 import jinja2
 
-from lorakeet.base import Json
 from lorakeet.reports import Notice
 from lorakeet.status import short_duration
 from lorakeet_trainer.results import plots
+from lorakeet_trainer.results.answers import Answer
+from lorakeet_trainer.storage.metrics import MetricsRow
 from lorakeet_trainer.storage.run_folder import Result
-from lorakeet_trainer.train.answers import Answer
 
 
-def report_page(result: Result, metrics: list[Json], answers: list[Answer], notices: list[Notice], recipe: str) -> str:
+def report_page(
+    result: Result, metrics: list[MetricsRow], answers: list[Answer], notices: list[Notice], recipe: str
+) -> str:
     steps = [row for row in metrics if row["step"]]
-    evaluations = [(row["step"], row["evalLoss"]) for row in metrics if "evalLoss" in row]
-    series = {
+    evaluations: list[tuple[float, float]] = [(row["step"], row["evalLoss"]) for row in metrics if "evalLoss" in row]
+    series: dict[str, list[tuple[float, float]]] = {
         "Training loss": [(row["step"], row["loss"]) for row in steps],
         "Evaluation loss": evaluations,
         "Learning rate": [(row["step"], row["learningRate"]) for row in steps],
         "Tokens a second": [(row["step"], row["tokens"] / row["seconds"]) for row in steps],
     }
-    seconds, data, progress = sum(row["seconds"] for row in steps), result.data, result.progress
+    seconds = sum(row["seconds"] for row in steps)
+    data = result.data
+    progress = result.progress
     figures = {
         "Evaluation loss": evaluations and f"{evaluations[0][1]:.3f} → {progress.eval_loss:.3f}",
         "Training loss": f"{steps[0]['loss']:.3f} → {steps[-1]['loss']:.3f}",
@@ -38,7 +42,7 @@ def report_page(result: Result, metrics: list[Json], answers: list[Answer], noti
         "Rows truncated": data.truncated,
         "Rows skipped": data.skipped,
     }
-    best, kept = result.training.get("bestStep"), result.spec["evaluation"]["keepBest"]
+    best = result.training.best_step
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return jinja2.Template(source, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
         result=result,
@@ -48,7 +52,7 @@ def report_page(result: Result, metrics: list[Json], answers: list[Answer], noti
         ],
         frame=plots,
         best=best if best != progress.step else None,
-        kept=kept,
+        kept=result.spec["evaluation"]["keepBest"],
         counts=counts,
         answers=answers,
         notices=notices,

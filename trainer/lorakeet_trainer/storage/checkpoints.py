@@ -12,20 +12,38 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from lorakeet.base import Json
+from lorakeet.base import Json, Model
 from lorakeet.reports import Saved
+from lorakeet_trainer.storage.metrics import MetricsRow, metrics_file
 from lorakeet_trainer.storage.run_folder import METRICS, File, RunFolder, Stored
 from lorakeet_trainer.storage.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-_TENSORS, _COMMIT = "state.safetensors", "checkpoint.json"
+_TENSORS = "state.safetensors"
+_COMMIT = "checkpoint.json"
+
+
+class TrainingState(Model):
+    """How far an adapter has been trained. A checkpoint holds this beside the tensors and the metrics."""
+
+    dtype: str
+    step: int = 0
+    loss_scale: float = 1.0
+    steps_at_scale: int = 0
+    evaluated_step: int | None = None
+    eval_loss: float | None = None
+    best_step: int | None = None
+    best_loss: float | None = None
+    evaluations_since_best: int = 0
+    optimizer: Json = {}  # noqa: RUF012
+    """The parts of the optimizer's state that are not tensors."""
 
 
 class Commit(Stored):
-    """`checkpoint.json`."""
+    """The content of `checkpoint.json`, which is written last."""
 
-    state: Json
+    state: TrainingState
     files: dict[str, File]
 
 
@@ -33,29 +51,29 @@ class Commit(Stored):
 class Snapshot:
     """A copy of the training state, which training no longer touches."""
 
-    state: Json
+    state: TrainingState
     tensors: dict[str, Tensor]
-    metrics: list[Json]
+    metrics: list[MetricsRow]
 
     @classmethod
     def parse(cls, state: bytes, tensors: bytes, metrics: bytes) -> "Snapshot":
-        return cls(
-            json.loads(state), safetensors.torch.load(tensors), [json.loads(row) for row in metrics.splitlines()]
-        )
-
-
-def metrics_file(metrics: list[Json]) -> bytes:
-    return "".join(json.dumps(row) + "\n" for row in metrics).encode()
+        rows = [json.loads(row) for row in metrics.splitlines()]
+        return cls(TrainingState.model_validate_json(state), safetensors.torch.load(tensors), rows)
 
 
 class Checkpoints:
+    """Writes, prunes and finds the checkpoints of one run."""
+
     def __init__(self, folder: RunFolder, keep: int, scratch: Path, on_saved: Callable[[Saved], None]) -> None:
-        self._folder, self._keep, self._scratch, self._on_saved = folder, keep, scratch, on_saved
+        self._folder = folder
+        self._keep = keep
+        self._scratch = scratch
+        self._on_saved = on_saved
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._upload: Future[None] | None = None
 
     def _stored(self) -> tuple[list[Saved], list[Saved]]:
-        """All of them, and those that are committed; the newest first."""
+        """Returns all checkpoints, and those that are committed, each with the newest first."""
         present: dict[tuple[int, int], bool] = {}
         for entry in self._folder.store.list("checkpoints"):
             if match := re.fullmatch(r"step-(\d+)-(\d+)/(.+)", entry.path):
@@ -65,26 +83,27 @@ class Checkpoints:
         return everything, [saved for saved in everything if present[saved.step, saved.attempt]]
 
     def newest(self) -> tuple[bytes, bytes, bytes] | None:
-        """The parts of the newest checkpoint that is whole, for `Snapshot.parse`."""
+        """Returns the parts of the newest checkpoint that is whole, for `Snapshot.parse`."""
         for saved in self._stored()[1]:
             if commit := self._folder.read(f"{saved.folder}/{_COMMIT}", Commit):
                 parts = {name: self._folder.store.read(f"{saved.folder}/{name}") or b"" for name in commit.files}
                 if all(hashlib.sha256(parts[name]).hexdigest() == file.sha256 for name, file in commit.files.items()):
                     self._on_saved(saved)
-                    return json.dumps(commit.state).encode(), parts[_TENSORS], parts[METRICS]
-            # Removed, or it would count among those kept and push out good ones.
+                    return json.dumps(commit.state.dump()).encode(), parts[_TENSORS], parts[METRICS]
+            # It is removed, or it would count among those kept and push out good ones.
             log.warning("%s is damaged; going back to the checkpoint before it", saved.folder)
             self._folder.store.delete_folder(saved.folder)
         return None
 
     def is_busy(self) -> bool:
-        """Also raises what went wrong in the background, unless it was only an outage."""
+        """Says whether an upload is under way. Raises what went wrong in the last one, unless it was an outage."""
         if self._upload and self._upload.done():
             self.wait()
         return self._upload is not None
 
     def wait(self) -> None:
-        upload, self._upload = self._upload, None
+        upload = self._upload
+        self._upload = None
         try:
             if upload:
                 upload.result()
@@ -95,16 +114,17 @@ class Checkpoints:
         self.wait()
         self._upload = self._writer.submit(self.save, snapshot)
 
-    def save_metrics_in_background(self, metrics: list[Json]) -> None:
+    def save_metrics_in_background(self, metrics: list[MetricsRow]) -> None:
         self.wait()
         self._upload = self._writer.submit(self.save_metrics, list(metrics))
 
-    def save_metrics(self, metrics: list[Json]) -> None:
+    def save_metrics(self, metrics: list[MetricsRow]) -> None:
         self._folder.ensure_claim()
         self._folder.store.write(METRICS, metrics_file(metrics))
 
     def save(self, snapshot: Snapshot) -> None:
-        store, saved = self._folder.store, Saved(step=snapshot.state["step"], attempt=self._folder.attempt)
+        store = self._folder.store
+        saved = Saved(step=snapshot.state.step, attempt=self._folder.attempt)
         self._folder.ensure_claim()
         safetensors.torch.save_file(snapshot.tensors, self._scratch / _TENSORS)
         (self._scratch / METRICS).write_bytes(metrics_file(snapshot.metrics))
@@ -118,7 +138,7 @@ class Checkpoints:
         self.save_metrics(snapshot.metrics)
         everything, committed = self._stored()
         for old in everything:
-            # Never a later attempt's, which may be in the middle of being written.
+            # A later attempt's checkpoint stays, as it may be in the middle of being written.
             if old not in committed[: self._keep] and old.attempt <= saved.attempt:
                 store.delete(f"{old.folder}/{_COMMIT}")
                 store.delete_folder(old.folder)

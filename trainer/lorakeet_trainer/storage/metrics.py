@@ -1,4 +1,4 @@
-"""This module defines the rows of a run's `metrics.jsonl`, and writes them."""
+"""The rows of a run's `metrics.jsonl`."""
 
 import json
 from typing import NotRequired, TypedDict

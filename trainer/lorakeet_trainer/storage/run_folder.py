@@ -39,7 +39,7 @@ class Stored(Model):
 
     @classmethod
     def parse(cls, content: bytes | None, uri: str) -> Self | None:
-        """None for a file that is absent or damaged."""
+        """Reads a stored file. Returns None for one that is absent or damaged."""
         if content is None:
             return None
         try:
@@ -63,7 +63,7 @@ class File(Model):
 
 
 class Plan(Stored):
-    """`tokens/plan.json`: what the check settled."""
+    """The content of `tokens/plan.json`, which is what the check settled."""
 
     contents: Json
     model_commit: str | None = None
@@ -73,11 +73,26 @@ class Plan(Stored):
     trainable_parameters: int
     trained_rows: dict[int, list[int]]
     stop_ids: list[int]
-    row_kind: str | None = None  # of the first row, so that `lorakeet chat` can ask in the same form
+    row_kind: str | None = None
+    """The form of the first row, so that `lorakeet chat` can ask in the same form."""
+
+
+class TrainingRecord(Model):
+    """How a finished run was trained, and what loading its adapter needs."""
+
+    dtype: str
+    strategy: str
+    ranks: int
+    device: str
+    best_step: int | None = None
+    model_class: str
+    embedding_rows: int | None = None
+    """The size of the vocabulary, where rows of the embeddings were trained."""
+    row_kind: str | None = None
 
 
 class Result(Stored):
-    """`run.json`."""
+    """The content of `run.json`, which commits a finished run."""
 
     run_id: str
     attempt: int
@@ -85,7 +100,7 @@ class Result(Stored):
     spec: Json
     inputs: Json
     versions: dict[str, str]
-    training: Json
+    training: TrainingRecord
     data: DataCounts
     progress: Progress
     files: dict[str, File]
@@ -118,7 +133,8 @@ class RunFolder:
     def __init__(
         self, output_uri: str, run_id: str, patience: timedelta = SHORT_PATIENCE, secret: SecretRef | None = None
     ) -> None:
-        self.run_id, self.attempt = run_id, 0
+        self.run_id = run_id
+        self.attempt = 0
         self._output = Store(output_uri, Reason.OUTPUT_NOT_WRITABLE, patience, secret)
         self.store = Store(join_uri(output_uri, run_id), Reason.OUTPUT_NOT_WRITABLE, patience, secret)
 
@@ -161,12 +177,12 @@ class RunFolder:
             raise Superseded(f"another trainer has taken over {self.store.uri}")
 
     def result(self) -> Result | None:
-        """The finished run's record, if its adapter is all there."""
+        """Returns the finished run's record, if its adapter is all there."""
         if not (result := self.read("run.json", Result)):
             return None
         sizes = {f"adapter/{entry.path}": entry.size for entry in self.store.list("adapter")}
         needed = {name: file for name, file in result.files.items() if name.startswith("adapter/")}
-        needed.pop("adapter/README.md", None)  # the model card, which people edit
+        needed.pop("adapter/README.md", None)  # People edit the model card.
         return result if all(sizes.get(name) == file.size for name, file in needed.items()) else None
 
     def fetch_adapter(self, scratch: Path) -> Path:
@@ -175,8 +191,11 @@ class RunFolder:
         return (self.store.local or scratch) / "adapter"
 
     def commit_result(self, result: Result, local: Path) -> Result:
-        """Two writers may both get here, and `adapter/` is shared. So each uploads to a place of its own, one wins a
-        create-only put, and only the winner's bytes are ever written to `adapter/`."""
+        """Stores a finished run's files from a local folder, and returns the record of the attempt that won.
+
+        Two writers may both get here, and `adapter/` is shared. So each uploads to a folder of its own, one wins a
+        create-only put, and only the winner's bytes are ever written to `adapter/`.
+        """
         self.ensure_claim()
         for name in result.files:
             self.store.write(f"staged/{self.attempt}/{name}", local / name)
@@ -196,19 +215,23 @@ class RunFolder:
                     self.store.write(name, scratch / name)
                 elif self.store.exists(staged):
                     self.store.write(name, self.store.fetch(staged, scratch))
-                elif not self.result():  # the result was deleted by hand
+                elif not self.result():  # The result was deleted by hand.
                     self.store.delete("attempts/winner.json")
                     return None
             self.store.write("run.json", result.to_bytes())
-        self.publish_latest(result)
+        self.remove_working_files()
         return result
 
-    def publish_latest(self, result: Result) -> None:
+    def remove_working_files(self) -> None:
+        """Removes what a committed run no longer needs."""
+        for working in ("staged", "checkpoints", "tokens"):
+            self.store.delete_folder(working)
+
+    def promote(self, result: Result) -> None:
+        """Makes a committed run the one that `latest.json` names."""
         latest = {
             "formatVersion": FORMAT_VERSION,
             "runId": self.run_id,
             "adapter": {"uri": join_uri(self.store.uri, "adapter"), "sha256": result.adapter_sha256},
         }
         self._output.write("latest.json", json.dumps(latest, indent=2).encode() + b"\n")
-        for working in ("staged", "checkpoints", "tokens"):
-            self.store.delete_folder(working)

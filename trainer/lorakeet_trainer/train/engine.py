@@ -1,40 +1,29 @@
-"""Computes a step or an evaluation, however it has to be cut."""
+"""Computes a step or an evaluation over ranks and micro-batches. It knows no loss."""
 
 import gc
 import itertools
-import logging
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lorakeet.errors import Failure, Reason
-from lorakeet.job import Spec
-from lorakeet.memory import MicroBatching
-from lorakeet.placement import ADVICE, Placement
-from lorakeet_trainer.data.token_files import TARGET_BIT, TokenFile
-from lorakeet_trainer.model.cpu.lanes import allows_lanes, lane_shares, side_by_side
-from lorakeet_trainer.model.forward import Forward
-from lorakeet_trainer.model.lora import trainable
+from lorakeet_trainer.data.sequence import Example, shortest_sequence
+from lorakeet_trainer.data.token_files import TokenFile
+from lorakeet_trainer.model.adapter import Adapter
+from lorakeet_trainer.model.policy import Policy
+from lorakeet_trainer.objectives.objective import Objective
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
-from lorakeet_trainer.train.micro_batches import packed_batches, padded_batches, share_out
-from lorakeet_trainer.train.optimizer import Optimizer
+from lorakeet_trainer.train.fitting import Fit
+from lorakeet_trainer.train.micro_batches import lane_shares, packed_batches, padded_batches, share_out
 
-log = logging.getLogger(__name__)
-
-Examples = list[NDArray[np.uint32]]
-Batches = list[tuple[Examples, float]]  # each with its weight in the loss
-Work = Callable[[Examples, float, int], Tensor]  # of a micro-batch, its weight and its lane
-_LOSS, _STOP, _ABANDONED = range(3)  # the numbers that travel with the gradients
+MicroBatch = list[Example]
+Work = Callable[[MicroBatch, int], Tensor]  # It takes a micro-batch and its lane, and returns sums.
 _EVALUATED_TOGETHER = 1024
 
 
@@ -42,177 +31,192 @@ class Abandoned(Exception):
     """A stop was requested, and the work in hand would not have finished in time."""
 
 
-class CutTooLarge(Exception):
-    """FSDP ran out of memory. Its ranks cannot redo a step on their own, so they must start again with this cut."""
-
-    def __init__(self, cut: MicroBatching) -> None:
-        super().__init__()
-        self.cut = cut
+class RestartNeeded(Exception):
+    """A rank with sharded weights ran out of memory. It cannot redo a step alone, so all must start again."""
 
 
 @dataclass(frozen=True)
-class StepResult:
+class Metrics:
+    """The figures of one step, which are the same on every rank."""
+
     loss: float
-    norm: float
-    stop: bool  # the same on every rank
-
-
-def _targets(examples: Examples) -> int:
-    return sum(int((example >> TARGET_BIT).sum()) for example in examples)
+    gradient_norm: float
+    others: dict[str, float]
+    """The objective's own metrics."""
+    stop_requested: bool
 
 
 class Engine:
-    def __init__(
-        self, forward: Forward, spec: Spec, placement: Placement, cut: MicroBatching, world: World, reporter: Reporter
-    ) -> None:
-        self.forward, self.cut, self._spec = forward, cut, spec
-        self._blocks, self._sharded = len(placement.blocks), placement.strategy == "shard"
-        self._world, self._reporter = world, reporter
-        self.optimizer = Optimizer(trainable(forward.model), spec.training, extras=3)
-        self._seconds_per_token = 0.0
-        self._proven = False
-        self._in_hand: Examples = []
-        # LongRoPE switches frequencies by the longest position in the batch, so long and short must not share one.
-        rope = getattr(forward.model.config.get_text_config(), "rope_parameters", None) or {}
-        self._rope_switch = (
-            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
-        )
-        threads = torch.get_num_threads()
-        self._threads = threads if threads > 1 and allows_lanes(forward, placement) else 1
+    """Divides work between ranks and micro-batches, redoes it when memory runs out, and gives it up for a stop."""
 
-    def gradients(self, examples: Examples, seed: int, loss_scale: float) -> StepResult:
-        """Leaves the gradients of the step's mean loss, times `loss_scale`, in the optimizer."""
-        count, extras = _targets(examples), self.optimizer.extras
-        self.forward.model.train()
+    def __init__(self, policy: Policy, fit: Fit, world: World, reporter: Reporter) -> None:
+        self.policy = policy
+        self._fit = fit
+        self._world = world
+        self._reporter = reporter
+        self._seconds_per_token = 0.0
+        self._in_hand: MicroBatch = []
+        self._most_lanes: dict[Adapter, int] = {}
+        self._trained: set[Adapter] = set()
+
+    def forward_backward(
+        self, adapter: Adapter, examples: list[Example], objective: Objective, seed: int = 0
+    ) -> Metrics:
+        """Leaves the gradients of a step's loss, times the adapter's loss scale, in the adapter.
+
+        Every rank passes the same examples. `seed` decides this rank's dropout.
+        """
+        with torch.no_grad():
+            examples = objective.prepare(examples, self, adapter)
+        divisor = sum(map(objective.weight, examples))
+        gradients = adapter.gradients
+        loss_scale = adapter.state.loss_scale
+        extras = gradients.extras[: 3 + len(objective.metrics)]
 
         def reset() -> None:
-            self.optimizer.zero()
+            gradients.zero()
             torch.manual_seed(seed)
 
-        def accumulate(batch: Examples, weight: float, lane: int) -> Tensor:
-            loss = self.forward.loss_sum(batch) * (weight / count)
-            self.optimizer.backward(loss * loss_scale, lane)
-            return loss.detach()
+        def accumulate(batch: MicroBatch, lane: int) -> Tensor:
+            means = self._sums(adapter, batch, objective) * (1 / divisor)
+            gradients.backward(means[0] * loss_scale, lane)
+            return means.detach()
 
-        with self._watching_first_gradients() as unreached:
-            finished = self._run(examples, reset, accumulate, extras[_LOSS])
-        extras[_ABANDONED].fill_(not finished)
-        extras[_STOP].fill_(self._world.seconds_since_stop() is not None)
-        norm = self.optimizer.reduce(self._world)
-        *values, total = torch.cat([extras, norm[None]]).tolist()  # the step's one wait for the GPU
-        if values[_ABANDONED]:
+        with self._watching_first_gradients(adapter) as unreached:
+            finished = self._run(adapter, examples, reset, accumulate, extras[2:])
+        extras[0].fill_(not finished)
+        extras[1].fill_(self._world.seconds_since_stop() is not None)
+        scaled_norm = gradients.reduce(self._world)
+        # This is the step's one wait for the device.
+        norm, abandoned, stop, loss, *others = torch.cat([scaled_norm[None], extras]).tolist()
+        if abandoned:
             raise Abandoned
         if unreached:
             message = f"no gradient reaches {min(unreached)}, which the model does not use on text"
             raise Failure(Reason.INVALID_SPEC, f"{message}; name only layers that it does use in lora.targetModules")
-        return StepResult(values[_LOSS], total / loss_scale, bool(values[_STOP]))
+        return Metrics(loss, norm / loss_scale, dict(zip(objective.metrics, others, strict=True)), bool(stop))
+
+    @torch.no_grad()
+    def evaluate(self, adapter: Adapter, data: TokenFile, objective: Objective) -> float:
+        """Returns the loss of all the data, as if it were one step."""
+        total = 0.0
+        divisor = 0.0
+        sums = torch.zeros(2, dtype=torch.float64, device=self.policy.device.torch_device)
+
+        def loss_of(batch: MicroBatch, _: int) -> Tensor:
+            return self._sums(adapter, batch, objective)[0]
+
+        for start in range(0, len(data), _EVALUATED_TOGETHER):
+            examples = [data[index] for index in range(start, min(start + _EVALUATED_TOGETHER, len(data)))]
+            examples = objective.prepare(examples, self, adapter)
+            sums[1] = not self._run(adapter, examples, sums.zero_, loss_of, sums[0])
+            loss, abandoned = self._world.reduce(sums).tolist()
+            if abandoned:
+                raise Abandoned
+            total += loss
+            divisor += sum(map(objective.weight, examples))
+        return total / divisor
+
+    def _sums(self, adapter: Adapter, batch: MicroBatch, objective: Objective) -> Tensor:
+        """Returns a micro-batch's summed loss, followed by the sum of each of the objective's metrics."""
+        if not batch:
+            # Every rank must take part in every gathering of sharded weights, so one with no work runs for nothing.
+            (logprobs,) = self.policy.logprobs([shortest_sequence()], adapter)
+            return (logprobs * 0).expand(1 + len(objective.metrics))
+        found = iter(self.policy.logprobs([one for example in batch for one in example.sequences], adapter))
+        figures = []
+        for example in batch:
+            loss, metrics = objective.loss(example, list(itertools.islice(found, len(example.sequences))))
+            figures += [loss, *(metrics[name].detach() for name in objective.metrics)]
+        return torch.stack(figures).view(len(batch), -1).sum(0)
 
     @contextmanager
-    def _watching_first_gradients(self) -> Iterator[set[str]]:
-        """A set that empties as gradients arrive. Only the first rank is sure to get an example."""
-        watched = {} if self._proven or self._world.rank else self.optimizer.parameters
-        self._proven = True
+    def _watching_first_gradients(self, adapter: Adapter) -> Iterator[set[str]]:
+        """Yields the names of the parameters that no gradient has reached, in an adapter's first step.
+
+        Only the first rank watches, as only it is sure to get an example.
+        """
+        watched = {} if adapter in self._trained or self._world.rank else adapter.parameters
+        self._trained.add(adapter)
         # An expert that no token chose is no fault.
         unreached = {name for name in watched if ".experts." not in name}
+        self.policy.use(adapter, training=True)
         with ExitStack() as hooks:
             for name in list(unreached):
                 hooks.enter_context(watched[name].register_hook(lambda _, name=name: unreached.discard(name)))
             yield unreached
 
-    @torch.no_grad()
-    def evaluate(self, tokens: TokenFile) -> float:
-        self.forward.model.eval()
-        total, count = 0.0, 0
-        sums = torch.zeros(2, dtype=torch.float64, device=self.forward.device)
+    def _run(
+        self, adapter: Adapter, examples: list[Example], reset: Callable[[], object], work: Work, total: Tensor
+    ) -> bool:
+        """Adds the work on this rank's share to `total`. Returns False if it gave up for a stop.
 
-        def loss_of(batch: Examples, weight: float, _: int) -> Tensor:
-            return self.forward.loss_sum(batch) * weight
-
-        for start in range(0, len(tokens), _EVALUATED_TOGETHER):
-            examples = [tokens[index] for index in range(start, min(start + _EVALUATED_TOGETHER, len(tokens)))]
-            sums[1] = not self._run(examples, sums.zero_, loss_of, sums[0])
-            loss, abandoned = self._world.reduce(sums).tolist()
-            if abandoned:
-                raise Abandoned
-            total, count = total + loss, count + _targets(examples)
-        return total / count
-
-    def _run(self, examples: Examples, reset: Callable[[], Any], work: Work, total: Tensor) -> bool:
-        """This rank's share, from the start again after running out of memory. False if it gave up for a stop.
-
-        What `work` returns is added to `total`.
+        After running out of memory it calls `reset` and starts again.
         """
+        device = self.policy.device
         while True:
+            self.policy.recompute(self._fit.micro_batching.recomputed)
+            lanes = self._lanes(adapter, examples)
+            self.policy.use(adapter, torch.is_grad_enabled())
             reset()
-            self.forward.recomputed = self.cut.recomputed
-            lanes = self._lanes(examples)
             try:
-                losses = side_by_side(partial(self._run_lane, work, lanes), len(lanes))
+                results = device.run_lanes(partial(self._run_lane, work, lanes), len(lanes))
             except torch.OutOfMemoryError:
-                pass  # handled below, once the traceback has let go of the tensors
+                pass  # It is handled below, once the traceback has let go of the tensors.
             else:
-                for loss in itertools.chain(*losses):
-                    total += loss.to(total.device)
-                return sum(map(len, losses)) == sum(map(len, lanes))
+                for sums in itertools.chain(*results):
+                    total += sums.to(total.device)
+                return sum(map(len, results)) == sum(map(len, lanes))
             gc.collect()
-            torch.cuda.empty_cache()
-            self._shrink(self._in_hand)
+            device.release_cache()
+            self._fit.shrink(self._in_hand, self._reporter.notify)
+            if self.policy.sharded:
+                raise RestartNeeded
 
-    def _run_lane(self, work: Work, lanes: list[Batches], lane: int) -> list[Tensor]:
-        left, losses = sum(len(example) for batch, _ in lanes[lane] for example in batch), []
-        for batch, weight in lanes[lane]:
-            if self._out_of_time(left):
+    def _run_lane(self, work: Work, lanes: list[list[MicroBatch]], lane: int) -> list[Tensor]:
+        left = sum(example.tokens for batch in lanes[lane] for example in batch)
+        results = []
+        for batch in lanes[lane]:
+            if self._is_out_of_time(left):
                 break
-            started, size, self._in_hand = time.monotonic(), sum(map(len, batch)), batch
-            losses.append(work(batch, weight, lane))
-            self._seconds_per_token, left = (time.monotonic() - started) / size, left - size
+            started = time.monotonic()
+            self._in_hand = batch
+            results.append(work(batch, lane))
+            if tokens := sum(example.tokens for example in batch):
+                self._seconds_per_token = (time.monotonic() - started) / tokens
+                left -= tokens
             if not lane:
                 self._reporter.beat()
-        return losses
+        return results
 
-    def _lanes(self, examples: Examples) -> list[Batches]:
-        """This rank's micro-batches, for each lane."""
-        shares = [[examples[i] for i in share] for share in share_out(list(map(len, examples)), self._world.size)]
+    def _lanes(self, adapter: Adapter, examples: list[Example]) -> list[list[MicroBatch]]:
+        """Returns this rank's micro-batches, for each lane."""
+        budget = self._fit.micro_batching.tokens
+        positions = share_out([example.tokens for example in examples], self._world.size)
+        shares = [[examples[index] for index in share] for share in positions]
         own = shares[self._world.rank]
-        if self._sharded:
-            # Every rank must take part in every gathering of weights, so the idle ones run a batch of no weight.
-            batches, filler = self._batches(own, self.cut.tokens), np.array([0, 1 << TARGET_BIT], np.uint32)
-            most = max(len(self._batches(share, self.cut.tokens)) for share in shares)
-            return [batches + [([filler], 0.0)] * (most - len(batches))]
-        lanes = lane_shares(list(map(len, own)), self.cut.tokens, self._threads)
-        return [self._batches([own[i] for i in lane], self.cut.tokens // len(lanes)) for lane in lanes]
+        if self.policy.sharded:
+            batches = self._micro_batches(own, budget)
+            most = max(len(self._micro_batches(share, budget)) for share in shares)
+            return [batches + [[]] * (most - len(batches))]
+        if adapter not in self._most_lanes:
+            offered = self.policy.device.lanes
+            self._most_lanes[adapter] = offered if offered > 1 and self.policy.is_thread_safe(adapter) else 1
+        lanes = lane_shares([example.tokens for example in own], budget, self._most_lanes[adapter])
+        return [self._micro_batches([own[index] for index in lane], budget // len(lanes)) for lane in lanes]
 
-    def _batches(self, examples: Examples, budget: int) -> Batches:
-        cut_up = packed_batches if self.forward.attention.packed else padded_batches
-        groups = [[one for one in examples if (len(one) > self._rope_switch) == long] for long in (True, False)]
-        return [([group[i] for i in batch], 1.0) for group in groups for batch in cut_up(list(map(len, group)), budget)]
+    def _micro_batches(self, examples: list[Example], budget: int) -> list[MicroBatch]:
+        divide = packed_batches if self.policy.attention.packed else padded_batches
+        long_from = self.policy.long_from
+        batches = []
+        for long in (True, False):
+            group = [example for example in examples if (example.longest >= long_from) == long]
+            batches += [[group[index] for index in batch] for batch in divide([one.tokens for one in group], budget)]
+        return batches
 
-    def _out_of_time(self, tokens_left: int) -> bool:
-        """Half of the grace period is for finishing, and half for saving."""
+    def _is_out_of_time(self, tokens_left: int) -> bool:
+        """Says whether a stop leaves too little time. Half of the grace period is kept for saving."""
         waited = self._world.seconds_since_stop()
-        grace = self._spec.pod.termination_grace_period_seconds
+        grace = self._fit.spec.pod.termination_grace_period_seconds
         late = waited is not None and waited + tokens_left * self._seconds_per_token > grace / 2
-        return not self._world.least(not late) if self._sharded else late
-
-    def _shrink(self, failed: Examples) -> None:
-        tokens = sum(map(len, failed))
-        may_recompute = self._spec.runtime.activation_checkpointing != "never"
-        if len(failed) > 1:
-            self.cut = MicroBatching(max(tokens // 2, 1), self.cut.recomputed)
-        elif may_recompute and self.cut.recomputed < self._blocks:
-            self.cut = MicroBatching(
-                self.cut.tokens, min(max(2 * self.cut.recomputed, math.ceil(self._blocks / 4)), self._blocks)
-            )
-        else:
-            first = "lower training.maxLength" if may_recompute else "set runtime.activationCheckpointing to auto"
-            raise Failure(
-                Reason.OUT_OF_MEMORY, f"one example of {tokens} tokens does not fit on the GPU; {first}, {ADVICE}"
-            )
-        message = (
-            f"the GPU ran out of memory; going on with micro-batches of {self.cut.tokens} tokens and "
-            f"{self.cut.recomputed} of {self._blocks} layers recomputed, which changes only the speed"
-        )
-        log.info("%s", message)
-        self._reporter.notify("OutOfMemoryRecovered", message)
-        if self._sharded:
-            raise CutTooLarge(self.cut)
+        return not self._world.least(not late) if self.policy.sharded else late

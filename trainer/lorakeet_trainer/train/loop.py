@@ -3,21 +3,24 @@
 import logging
 import math
 import time
-from typing import Any
+from typing import cast
 
-import torch
 from torch import Tensor
 
-from lorakeet.base import Json, Model
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.status import Progress
+from lorakeet_trainer.data.sequence import Example
 from lorakeet_trainer.data.token_files import TokenFile
+from lorakeet_trainer.model.adapter import Adapter
+from lorakeet_trainer.objectives.objective import Objective
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
 from lorakeet_trainer.storage.checkpoints import Checkpoints, Snapshot
+from lorakeet_trainer.storage.metrics import MetricsRow
 from lorakeet_trainer.tracking.trackers import Trackers
-from lorakeet_trainer.train.engine import Abandoned, Engine, StepResult
+from lorakeet_trainer.train.engine import Abandoned, Engine, Metrics
+from lorakeet_trainer.train.optimizer import load_optimizer_state, optimizer_state, update
 from lorakeet_trainer.train.progress import display, progress_of
 from lorakeet_trainer.train.schedule import Schedule
 
@@ -28,67 +31,68 @@ _SCALE_GROWTH_STEPS = 2000
 _METRICS_SECONDS = 60
 
 
-class State(Model):
-    """What a checkpoint holds besides tensors and metrics."""
-
-    dtype: str
-    step: int = 0
-    loss_scale: float = 1.0
-    steps_at_scale: int = 0
-    evaluated_step: int | None = None
-    eval_loss: float | None = None
-    best_step: int | None = None
-    best_loss: float | None = None
-    evaluations_since_best: int = 0
-    optimizer: dict[str, Any] = {}  # noqa: RUF012
-
-
 class Loop:
+    """Trains one adapter with one objective."""
+
     def __init__(
         self,
         spec: Spec,
         engine: Engine,
-        state: State,
-        data: tuple[TokenFile, TokenFile | None],
+        adapter: Adapter,
+        objective: Objective,
+        data: TokenFile,
+        held_out: TokenFile | None,
         checkpoints: Checkpoints | None,
         world: World,
         reporter: Reporter,
     ) -> None:
-        """Only the first rank has `checkpoints`: adapters and their optimizer are the same on all."""
-        self._spec, self._engine, self.state, (self._train, self._held_out) = spec, engine, state, data
-        self._checkpoints, self._world, self._reporter = checkpoints, world, reporter
-        self.schedule = Schedule(spec.training, len(self._train))
-        self.metrics: list[Json] = []
+        """Only the first rank has `checkpoints`, since the adapter and its optimizer are the same on all."""
+        self.adapter = adapter
+        self.held_out = held_out
+        self.metrics: list[MetricsRow] = []
+        self._spec = spec
+        self._engine = engine
+        self._objective = objective
+        self._data = data
+        self._checkpoints = checkpoints
+        self._world = world
+        self._reporter = reporter
+        self._state = adapter.state
+        self._schedule = Schedule(spec.training, len(data))
         self._best: dict[str, Tensor] = {}
-        self._saved_step = state.step
-        self._saved_at = self._metrics_at = time.monotonic()
+        self._saved_step = adapter.state.step
+        self._saved_at = time.monotonic()
+        self._metrics_at = self._saved_at
 
     def restore(self, snapshot: Snapshot) -> None:
         parts: dict[str, dict[str, Tensor]] = {"adapter": {}, "optimizer": {}, "best": {}}
         for path, tensor in snapshot.tensors.items():
             part, _, name = path.partition("/")
             parts[part][name] = tensor
-        self._engine.optimizer.load_weights(parts["adapter"])
-        self._engine.optimizer.load_state(parts["optimizer"], self.state.optimizer)
-        self._best, self.metrics = parts["best"], snapshot.metrics
+        self.adapter.load_weights(parts["adapter"])
+        load_optimizer_state(self.adapter, parts["optimizer"], snapshot.state.optimizer)
+        self._best = parts["best"]
+        self.metrics = snapshot.metrics
 
     def _snapshot(self) -> Snapshot:
-        moments, self.state.optimizer = self._engine.optimizer.state()
-        parts = {"adapter": self._engine.optimizer.weights(), "optimizer": moments, "best": self._best}
+        moments, plain = optimizer_state(self.adapter)
+        parts = {"adapter": self.adapter.weights(), "optimizer": moments, "best": self._best}
         tensors = {f"{part}/{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
-        return Snapshot(self.state.dump(), tensors, [dict(row) for row in self.metrics])
+        state = self._state.model_copy(update={"optimizer": plain})
+        return Snapshot(state, tensors, [row.copy() for row in self.metrics])
 
-    def run(self, feed: Trackers | None = None) -> bool:
-        """True when training is complete; False when it stopped or paused, and saved."""
-        state, total = self.state, self.schedule.total
-        self._report()
+    def run(self, trackers: Trackers | None) -> bool:
+        """Returns True when training is complete, and False when it has stopped or paused, and saved."""
+        state = self._state
+        total = self._schedule.total
+        self._publish_progress()
         try:
             with display(state.step, total, self._spec.tracking.log_every_steps, self._world.rank == 0) as shown:
                 stop = False
                 while True:
                     self._evaluate_if_due()
-                    if feed:
-                        feed.send(self.metrics)
+                    if trackers:
+                        trackers.send(self.metrics)
                     patience = self._spec.evaluation.patience
                     if state.step == total or (patience and state.evaluations_since_best >= patience):
                         self._finish()
@@ -97,86 +101,104 @@ class Loop:
                         break
                     self._save_if_due()
                     stop = self._step()
-                    shown.show(self._report(), self.metrics[-1])
+                    shown.show(self._publish_progress(), self.metrics[-1])
         except Abandoned:
             log.info("gave up the work in hand, which would not have finished in time")
         self.save_now()
         return False
 
-    def _report(self) -> Progress:
-        progress = self._reporter.report.progress = progress_of(self.state.step, self.metrics, self.schedule)
-        progress.eval_loss = None if self.state.eval_loss is None else round(self.state.eval_loss, 4)
+    def _publish_progress(self) -> Progress:
+        progress = progress_of(self._state.step, self.metrics, self._schedule)
+        self._reporter.report.progress = progress
+        progress.eval_loss = None if self._state.eval_loss is None else round(self._state.eval_loss, 4)
         self._reporter.beat()
         return progress
 
     def _step(self) -> bool:
-        started, step = time.monotonic(), self.state.step + 1
-        examples = [self._train[index] for index in self.schedule.examples_of(step)]
-        result, rate = self._finite_gradients(step, examples), self.schedule.learning_rate(step)
-        self._engine.optimizer.step(rate, result.norm, self.state.loss_scale)
-        self.state.step = step
-        if self.state.dtype == "float16":
-            self.state.steps_at_scale = (self.state.steps_at_scale + 1) % _SCALE_GROWTH_STEPS
-            self.state.loss_scale *= 1 if self.state.steps_at_scale else 2
-        row = {"step": step, "loss": result.loss, "gradNorm": result.norm, "learningRate": rate}
-        self.metrics.append(row | {"tokens": sum(map(len, examples)), "seconds": round(time.monotonic() - started, 6)})
-        return result.stop
+        """Takes the next step, and returns whether a stop has been requested."""
+        state = self._state
+        started = time.monotonic()
+        step = state.step + 1
+        examples = [self._data[index] for index in self._schedule.examples_of(step)]
+        result = self._finite_gradients(step, examples)
+        rate = self._schedule.learning_rate(step)
+        update(self.adapter, rate, result.gradient_norm, self._spec.training.max_grad_norm)
+        state.step = step
+        if state.dtype == "float16":
+            state.steps_at_scale = (state.steps_at_scale + 1) % _SCALE_GROWTH_STEPS
+            state.loss_scale *= 1 if state.steps_at_scale else 2
+        row = MetricsRow(
+            step=step,
+            loss=result.loss,
+            gradNorm=result.gradient_norm,
+            learningRate=rate,
+            tokens=sum(example.tokens for example in examples),
+            seconds=round(time.monotonic() - started, 6),
+        )
+        self.metrics.append(cast(MetricsRow, {**row, **result.others}))
+        return result.stop_requested
 
-    def _finite_gradients(self, step: int, examples: list[Any]) -> StepResult:
-        """A step whose float16 gradients overflow is redone at a lower scale, not skipped, so no example is lost."""
+    def _finite_gradients(self, step: int, examples: list[Example]) -> Metrics:
+        """Computes a step's gradients. If float16 overflows, it tries a lower scale, so that no example is lost."""
+        state = self._state
+        seed = self._schedule.dropout_seed(step, self._world.rank)
         while True:
-            seed = self.schedule.dropout_seed(step, self._world.rank)
-            result = self._engine.gradients(examples, seed, self.state.loss_scale)
-            if math.isfinite(result.loss) and math.isfinite(result.norm):
+            result = self._engine.forward_backward(self.adapter, examples, self._objective, seed)
+            if math.isfinite(result.loss) and math.isfinite(result.gradient_norm):
                 return result
-            if self.state.loss_scale <= 1 or not math.isfinite(result.loss):
+            if state.loss_scale <= 1 or not math.isfinite(result.loss):
                 raise self._diverged(
-                    f"step {step} has a loss of {result.loss:.4g} and a gradient norm of {result.norm:.4g}"
+                    f"step {step} has a loss of {result.loss:.4g} and a gradient norm of {result.gradient_norm:.4g}"
                 )
-            self.state.loss_scale, self.state.steps_at_scale = self.state.loss_scale / 2, 0
+            state.loss_scale /= 2
+            state.steps_at_scale = 0
 
     def _diverged(self, what: str) -> Failure:
         if self._checkpoints:
             self._checkpoints.wait()
             self._checkpoints.save_metrics(self.metrics)
-        precision = ", or set model.dtype to bfloat16" if self.state.dtype == "float16" else ""
+        precision = ", or set model.dtype to bfloat16" if self._state.dtype == "float16" else ""
         return Failure(Reason.DIVERGED, f"{what}; lower training.learningRate{precision}")
 
     def _evaluate_if_due(self) -> None:
-        state, total = self.state, self.schedule.total
+        state = self._state
+        total = self._schedule.total
         every = self._spec.evaluation.every_steps
-        # By default at each tenth of the run.
+        # By default an evaluation is due at each tenth of the run.
         due = state.step % every == 0 if every else 10 * state.step // total != 10 * (state.step - 1) // total
-        if not self._held_out or state.evaluated_step == state.step or not (due or state.step == total):
+        if not self.held_out or state.evaluated_step == state.step or not (due or state.step == total):
             return
-        if not math.isfinite(loss := self._engine.evaluate(self._held_out)):
+        if not math.isfinite(loss := self._engine.evaluate(self.adapter, self.held_out, self._objective)):
             raise self._diverged(f"the evaluation after step {state.step} has a loss of {loss}")
         log.info("evaluation after step %d: loss %.4f", state.step, loss)
         if not state.step:
             self.metrics.append({"step": 0})
-        self.metrics[-1]["evalLoss"] = state.eval_loss = loss
+        self.metrics[-1]["evalLoss"] = loss
+        state.eval_loss = loss
         state.evaluated_step = state.step
         state.evaluations_since_best += 1
         if state.best_loss is None or loss < state.best_loss:
-            state.best_step, state.best_loss, state.evaluations_since_best = state.step, loss, 0
+            state.best_step = state.step
+            state.best_loss = loss
+            state.evaluations_since_best = 0
             if self._spec.evaluation.keep_best and self._world.rank == 0:
-                self._best = self._engine.optimizer.weights()
-        self._report()
+                self._best = self.adapter.weights()
+        self._publish_progress()
 
     def _save_if_due(self) -> None:
-        if not self._checkpoints:
-            return
-        settings, now, busy = self._spec.checkpoint, time.monotonic(), self._checkpoints.is_busy()
-        by_step = (
-            settings.every_steps and self.state.step // settings.every_steps > self._saved_step // settings.every_steps
-        )
-        by_time = now - self._saved_at >= settings.every_seconds and self.state.step > self._saved_step
         # A slow store delays the next checkpoint, and never the training.
-        if busy:
+        if not self._checkpoints or self._checkpoints.is_busy():
             return
+        settings = self._spec.checkpoint
+        step = self._state.step
+        now = time.monotonic()
+        by_step = settings.every_steps and step // settings.every_steps > self._saved_step // settings.every_steps
+        by_time = now - self._saved_at >= settings.every_seconds and step > self._saved_step
         if by_step or by_time:
             self._checkpoints.save_in_background(self._snapshot())
-            self._saved_step, self._saved_at, self._metrics_at = self.state.step, now, now
+            self._saved_step = step
+            self._saved_at = now
+            self._metrics_at = now
         elif now - self._metrics_at >= _METRICS_SECONDS:
             self._checkpoints.save_metrics_in_background(self.metrics)
             self._metrics_at = now
@@ -185,23 +207,22 @@ class Loop:
         if self._checkpoints:
             self._checkpoints.wait()
             saved = self._reporter.report.checkpoint
-            if self.state.step > (saved.step if saved else 0):
+            if self._state.step > (saved.step if saved else 0):
                 self._checkpoints.save(self._snapshot())
 
-    @torch.no_grad()
     def _finish(self) -> None:
-        state = self.state
-        if state.step < self.schedule.total:
+        state = self._state
+        if state.step < self._schedule.total:
             log.info("stopping early: %d evaluations without improvement", state.evaluations_since_best)
         if self._checkpoints:
             self._checkpoints.wait()
         if self._best:
             log.info("keeping the adapter of step %s, which had the lowest evaluation loss", state.best_step)
-            self._engine.optimizer.load_weights(self._best)
+            self.adapter.load_weights(self._best)
             state.eval_loss = state.best_loss
             if state.best_step == 0:
                 message = (
                     "no evaluation was better than the one before training, so keepBest ships an untrained adapter"
                 )
                 self._reporter.notify("NoImprovement", f"{message}; lower training.learningRate")
-        self._report()
+        self._publish_progress()

@@ -1,6 +1,11 @@
-"""Cuts a step's examples into ranks and micro-batches. These take lengths and return positions in that list."""
+"""Divides a step's examples between ranks, lanes and micro-batches.
+
+Each function takes the examples' lengths, and returns groups of positions in that list.
+"""
 
 import math
+
+_LEAST_BUSY = 0.85  # With more of the cores idle than this allows, lanes lose what they gain.
 
 
 def _longest_first(lengths: list[int]) -> list[int]:
@@ -8,7 +13,7 @@ def _longest_first(lengths: list[int]) -> list[int]:
 
 
 def share_out(lengths: list[int], ranks: int) -> list[list[int]]:
-    """Token counts differ by at most one example's."""
+    """Returns a share for each rank. Their token counts differ by at most one example's."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for index in _longest_first(lengths):
@@ -18,8 +23,18 @@ def share_out(lengths: list[int], ranks: int) -> list[list[int]]:
     return shares
 
 
+def lane_shares(lengths: list[int], budget: int, threads: int) -> list[list[int]]:
+    """Returns a share for each lane. The lanes share the budget, so they take no more memory than one."""
+    for count in range(min(threads, len(lengths), budget // max(lengths, default=1)), 1, -1):
+        shares = share_out(lengths, count)
+        slowest = max(sum(lengths[index] for index in share) for share in shares) / (threads // count)
+        if sum(lengths) / threads >= _LEAST_BUSY * slowest:
+            return shares
+    return [list(range(len(lengths)))]
+
+
 def packed_batches(lengths: list[int], budget: int) -> list[list[int]]:
-    """Few batches, of even size: a small last one would run the matrix products slowly."""
+    """Returns few batches of even size, since a small last one would run the matrix products slowly."""
     count = math.ceil(sum(min(length, budget) for length in lengths) / budget)
     batches: list[list[int]] = [[] for _ in range(count)]
     loads = [0] * count
@@ -35,7 +50,7 @@ def packed_batches(lengths: list[int], budget: int) -> list[list[int]]:
 
 
 def padded_batches(lengths: list[int], budget: int) -> list[list[int]]:
-    """Examples of similar length, so that padding, which counts against the budget, is at most a quarter."""
+    """Returns batches of similar lengths, in which padding is at most a quarter. It counts against the budget."""
     batches: list[list[int]] = []
     for index in _longest_first(lengths):
         width = lengths[batches[-1][0]] if batches else 0

@@ -10,8 +10,8 @@ from typing import Any
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from lorakeet.base import Json
 from lorakeet.status import Progress, short_duration, utc_now
+from lorakeet_trainer.storage.metrics import MetricsRow
 from lorakeet_trainer.train.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _RECENT_STEPS = 20
 _CURVE_POINTS = 40
 
 
-def progress_of(step: int, metrics: list[Json], schedule: Schedule) -> Progress:
+def progress_of(step: int, metrics: list[MetricsRow], schedule: Schedule) -> Progress:
     percent = 100 * step // schedule.total
     progress = Progress(
         step=step,
@@ -40,8 +40,8 @@ def progress_of(step: int, metrics: list[Json], schedule: Schedule) -> Progress:
     return progress
 
 
-def _curve(metrics: list[Json]) -> str:
-    """Each point is the mean of a few steps at the end of its stretch, so that a long run costs no more."""
+def _curve(metrics: list[MetricsRow]) -> str:
+    """Returns the loss at even intervals. Each point is the mean of a few steps, so a long run costs no more."""
     first = 0 if metrics[0]["step"] else 1
     count = len(metrics) - first
     edges = sorted({first + count * point // _CURVE_POINTS for point in range(_CURVE_POINTS + 1)})
@@ -51,9 +51,11 @@ def _curve(metrics: list[Json]) -> str:
 
 class Display:
     def __init__(self, every: int, bar: Any) -> None:
-        self._every, self._bar, self._first = every, bar, True
+        self._every = every
+        self._bar = bar
+        self._first = True
 
-    def show(self, progress: Progress, row: Json) -> None:
+    def show(self, progress: Progress, row: MetricsRow) -> None:
         if self._bar is not None:
             self._bar.set_postfix_str(
                 f"loss {progress.loss:.4f}, {progress.tokens_per_second:,.0f} tokens/s", refresh=False

@@ -9,12 +9,13 @@ from lorakeet.recipe import Training
 
 
 def _ceil(value: float) -> int:
-    return math.ceil(round(value, 9))  # 0.1 * 30 is a little more than 3
+    return math.ceil(round(value, 9))  # In floating point, 0.1 * 30 is a little more than 3.
 
 
 class Schedule:
     def __init__(self, training: Training, examples: int) -> None:
-        self._training, self._examples = training, examples
+        self._training = training
+        self._examples = examples
         self.steps_per_epoch = math.ceil(examples / training.batch_size)
         self.total = training.max_steps or max(_ceil(training.epochs * self.steps_per_epoch), 1)
         self.epochs = self.total / self.steps_per_epoch
@@ -24,17 +25,18 @@ class Schedule:
         self._order: tuple[int, NDArray[np.int64]] | None = None
 
     def examples_of(self, step: int) -> list[int]:
-        """Steps count from 1."""
+        """Returns the positions of a step's examples in the data. Steps count from 1."""
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         if self._order is None or self._order[0] != epoch:
-            # RandomState, whose sequence numpy promises never to change.
+            # numpy promises never to change RandomState's sequence.
             self._order = epoch, np.random.RandomState([self._training.seed, epoch]).permutation(self._examples)
         size = self._training.batch_size
         return self._order[1][batch * size : (batch + 1) * size].tolist()
 
     def learning_rate(self, step: int) -> float:
-        """As in `transformers.Trainer`."""
-        done, peak = step - 1, self._training.learning_rate
+        """Returns a step's rate, which is the one that `transformers.Trainer` would use."""
+        done = step - 1
+        peak = self._training.learning_rate
         if done < self.warmup:
             return peak * done / self.warmup
         progress = (done - self.warmup) / max(self.total - self.warmup, 1)

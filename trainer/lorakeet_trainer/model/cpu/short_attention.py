@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorakeet_trainer.compat import softmax_backward
+
 
 def suits(query: Tensor) -> bool:
-    """Up to the length at which the kept weights are six times the queries."""
-    return query.device.type == "cpu" and query.dtype == torch.bfloat16 and query.shape[2] <= 6 * query.shape[3]
+    """Says whether a sequence is short: the attention weights that are kept are at most six times the queries."""
+    return query.dtype == torch.bfloat16 and query.shape[2] <= 6 * query.shape[3]
 
 
 def short_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -26,7 +28,7 @@ class _Attention(torch.autograd.Function):
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         length = key.shape[1]
         future = torch.full((length, length), -torch.inf).triu_(1).repeat(query.shape[1] // length, 1)
-        # In float32, as in the tiled kernel: some models' scores are in the thousands, and differ by ones.
+        # Scores are float32, as in the tiled kernel: some models' scores are in the thousands, and differ by ones.
         weights = torch.baddbmm(future, query.float(), key.float().mT, alpha=scale).softmax(2).to(value.dtype)
         context.save_for_backward(query, key, value, weights)
         context.scale = scale
@@ -35,6 +37,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         query, key, value, weights = context.saved_tensors
-        d_scores = torch._softmax_backward_data(gradient @ value.mT, weights, 2, weights.dtype)
-        d_query, d_key = d_scores @ key, d_scores.mT @ query
+        d_scores = softmax_backward(gradient @ value.mT, weights, 2)
+        d_query = d_scores @ key
+        d_key = d_scores.mT @ query
         return d_query.mul_(context.scale), d_key.mul_(context.scale), weights.mT @ gradient, None

@@ -4,60 +4,99 @@ Each is several passes over memory in eager mode and one when compiled. As whole
 a few small graphs, which take any length, so lengths need no buckets and a start needs no cache.
 """
 
+import inspect
 import logging
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lorakeet_trainer.compat import CompileError
+from lorakeet_trainer.device import Device
+from lorakeet_trainer.model.fallback import Notify, fall_back
+from lorakeet_trainer.model.families import GATED_MLPS, is_library_code
+from lorakeet_trainer.model.layers.mixins import mix_in
+
 log = logging.getLogger(__name__)
 
-# Their forward is exactly down(act(gate(x)) * up(x)).
-_GATED = {"LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "GemmaMLP", "Gemma2MLP", "Gemma3MLP"}
-_WORTHWHILE_OPERATIONS = 1e17  # about five minutes of an H100
+Function = Callable[..., Any]
+Compiler = Callable[[Function], Function]
+_WORTHWHILE_OPERATIONS = 1e17  # This is about five minutes of an H100.
 
 
-def is_worthwhile(device: torch.device, parameters: int, tokens: float) -> bool:
-    return device.type == "cuda" and 4 * parameters * tokens >= _WORTHWHILE_OPERATIONS
+def is_worthwhile(device: Device, parameters: int, tokens: float) -> bool:
+    """Says whether a run is long enough to repay the time that compiling takes."""
+    return device.has_own_memory and 4 * parameters * tokens >= _WORTHWHILE_OPERATIONS
 
 
-@cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+def _compile(notify: Notify, function: Function) -> Function:
+    """Returns the function compiled. Once a graph of it fails to compile, it runs eagerly."""
+    current = torch.compile(function, dynamic=True)
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*args, **kwargs)
+        except CompileError as error:
+            fall_back(notify, "SlowPath", f"cannot compile {function.__qualname__}, so it runs eagerly", error)
+            current = function
+            return function(*args, **kwargs)
+
+    return run
 
 
 def _gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
     return activation(gate) * up
 
 
-def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
-    return mlp.down_proj(compiled(_gate)(mlp.act_fn, mlp.gate_proj(x), mlp.up_proj(x)))
+class Compiled(nn.Module):
+    """A mixin for a module whose whole forward is compiled."""
+
+    compiled_forward: Function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.compiled_forward(self, *args, **kwargs)
 
 
-def compile_blocks(blocks: list[nn.Module], device: torch.device, dtype: torch.dtype) -> bool:
-    """Returns whether this machine can compile."""
+class CompiledGate(nn.Module):
+    """A mixin for a gated MLP whose activation and product are compiled."""
+
+    compiled_gate: Function
+    act_fn: nn.Module
+    gate_proj: nn.Module
+    up_proj: nn.Module
+    down_proj: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.compiled_gate(self.act_fn, self.gate_proj(x), self.up_proj(x)))
+
+
+def compile_blocks(blocks: list[nn.Module], device: Device, dtype: torch.dtype, notify: Notify) -> Compiler | None:
+    """Compiles the blocks' element-wise work. Returns the compiler, or None where this machine has none."""
     try:
-        probe = torch.ones(1, 5, 8, device=device, dtype=dtype, requires_grad=True)
-        compiled(_gate)(nn.SiLU(), probe, probe + 1).sum().backward()
-    except Exception as error:  # no compiler in the image, or a GPU that Triton does not support
-        log.warning("cannot compile here, so training without: %s", str(error).strip().partition("\n")[0])
-        return False
-    torch._dynamo.config.suppress_errors = True  # a graph that fails later runs eagerly
-    for module in (module for block in blocks for module in block.modules()):
+        probe = torch.ones(1, 5, 8, device=device.torch_device, dtype=dtype, requires_grad=True)
+        torch.compile(_gate, dynamic=True)(nn.SiLU(), probe, probe + 1).sum().backward()
+    except CompileError as error:
+        # The image may have no compiler, or Triton may not support the GPU.
+        fall_back(notify, "SlowPath", "cannot compile here, so training goes on without", error)
+        return None
+    compiler = cache(partial(_compile, notify))
+    for module in (module for block in blocks for module in block.modules() if is_library_code(module)):
         kind = type(module)
-        if not kind.__module__.startswith("transformers.models."):
-            continue
         if kind.__name__.endswith("RMSNorm"):
-            module.forward = partial(compiled(kind.forward), module)
-        elif kind.__name__ in _GATED:
-            module.forward = partial(_gated_mlp, module)
+            mix_in(module, Compiled)
+            vars(module)["compiled_forward"] = compiler(kind.forward)
+        elif kind.__name__ in GATED_MLPS:
+            mix_in(module, CompiledGate)
+            vars(module)["compiled_gate"] = compiler(_gate)
         elif kind.__name__.endswith("Attention"):
+            # transformers applies rotary embeddings in a function of the model's file, and not in a layer.
             source: Any = sys.modules[kind.__module__]
-            if hasattr(source, "apply_rotary_pos_emb") and not hasattr(source, "eager_rotary"):
-                source.eager_rotary = source.apply_rotary_pos_emb
-                source.apply_rotary_pos_emb = compiled(source.eager_rotary)
+            if hasattr(source, "apply_rotary_pos_emb"):
+                source.apply_rotary_pos_emb = compiler(inspect.unwrap(source.apply_rotary_pos_emb))
     log.info("compiled the norms, rotary embeddings, activations and loss")
-    return True
+    return compiler

@@ -1,100 +1,94 @@
-"""A frozen linear layer and its adapter as one operation.
+"""Frozen linear layers, and the LoRA layer around them. They stay instances of the classes that peft knows."""
 
-peft adds the adapter's output with a cast, a scaling and a sum, each a pass over the layer's whole output. Here the
-matrix product accumulates it in place. The weight is asked for again in the backward pass instead of being kept, so it
-may be quantized, offloaded or sharded.
-"""
-
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lorakeet_trainer.model.precision import product_dtype
+from lorakeet_trainer.compat import PeftLoraLinear
+from lorakeet_trainer.model.layers.mixins import mix_in
+from lorakeet_trainer.model.layers.product import LowRank, frozen_product
+from lorakeet_trainer.model.weights.formats import StoredWeight
 
-Weight = Callable[[], Tensor]  # (outputs, inputs)
-
-
-def frozen_linear(
-    x: Tensor,
-    weight: Weight,
-    dtype: torch.dtype,
-    bias: Tensor | None = None,
-    adapter: tuple[Any, ...] = (None, None, 0, 0),
-) -> Tensor:
-    """`adapter` is A, B, their scale and the dropout rate."""
-    with torch.autocast(x.device.type, enabled=False):
-        y = _Linear.apply(x.reshape(-1, x.shape[-1]).to(dtype), weight, bias, *adapter)
-    return y.view(*x.shape[:-1], -1)
+# Conv1D is GPT-2's linear layer, whose weight is (inputs, outputs).
+PLAIN_LINEARS = (nn.Linear, Conv1D)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any,
-        x: Tensor,
-        weight: Weight,
-        bias: Tensor | None,
-        a: Tensor | None,
-        b: Tensor,
-        scale: float,
-        dropout: float,
-    ) -> Tensor:
-        work = product_dtype(x)
-        inputs = x.to(work)
-        y = nn.functional.linear(inputs, weight().to(work), None if bias is None else bias.to(work))
-        context.weight, context.scale, context.dropout = weight, scale, dropout
-        if a is not None:
-            inputs, kept = torch.native_dropout(inputs, dropout, True) if dropout else (inputs, None)
-            a, b = a.to(work), b.to(work)
-            low = inputs @ a.T
-            y.addmm_(low, b.T, alpha=scale)
-            context.save_for_backward(x, kept, low, a, b)
-        return y.to(x.dtype)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        dy = gradient.to(product_dtype(gradient))
-        dx = dy @ context.weight().to(dy.dtype) if context.needs_input_grad[0] else None
-        da = db = None
-        if saved := context.saved_tensors:
-            x, kept, low, a, b = saved
-            # Dropout's own scaling goes on the small side of each product.
-            d_low = (dy @ b).mul_(context.scale / (1 - context.dropout))
-            db = (dy.T @ low).float().mul_(context.scale)
-            da = (d_low.T @ (x if kept is None else x * kept).to(dy.dtype)).float()
-            if dx is not None:
-                dx = dx.addmm_(d_low, a) if kept is None else dx.addcmul_(d_low @ a, kept)
-        return None if dx is None else dx.to(gradient.dtype), None, None, da, db, None, None
+def transposed_if_conv1d(layer: nn.Module, weight: Tensor) -> Tensor:
+    """Turns a layer's weight into (outputs, inputs), or back."""
+    return weight.T if isinstance(layer, Conv1D) else weight
 
 
-def _weight_of(layer: Any) -> Tensor:
-    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+class Frozen(nn.Module):
+    """A mixin for a linear layer whose weight is an ordinary parameter that is not trained."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def matrix(self) -> Tensor:
+        """Returns the weight as (outputs, inputs)."""
+        return transposed_if_conv1d(self, self.weight)
+
+    def product(self, x: Tensor, low_rank: LowRank | None = None) -> Tensor:
+        return frozen_product(x, self.matrix, self.weight.dtype, self.bias, low_rank)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # `modulesToSave` trains a copy of the layer, which has this class too.
+        return super().forward(x) if self.weight.requires_grad else self.product(x)
 
 
-def _adapted(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
-    dropout = getattr(layer.lora_dropout["default"], "p", 0.0) if layer.training else 0.0
-    adapter = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"], dropout
-    return frozen_linear(x, partial(_weight_of, layer.base_layer), dtype, layer.base_layer.bias, adapter)
+class Stored(Frozen):
+    """A mixin for a linear layer whose weight is quantized, offloaded or both."""
+
+    stored: StoredWeight
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """The expanded weight, for DoRA and for models that read a layer's weight instead of calling it."""
+        return transposed_if_conv1d(self, self.stored.expand())
+
+    def matrix(self) -> Tensor:
+        return self.stored.expand()
+
+    def product(self, x: Tensor, low_rank: LowRank | None = None) -> Tensor:
+        return frozen_product(x, self.stored.expand, self.stored.dtype, self.bias, low_rank)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.product(x)
 
 
-def _plain(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
-    return frozen_linear(x, partial(_weight_of, layer), dtype, layer.bias)
+class LoraLinear(PeftLoraLinear):
+    """peft's LoRA layer, with the frozen product and the adapter's as one operation."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        names = [] if self.disable_adapters else [name for name in self.active_adapters if name in self.lora_A]
+        if len(names) != 1 or names[0] in self.lora_variant:
+            return super().forward(x)  # This is the base alone, or DoRA.
+        (name,) = names
+        dropout = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
+        low_rank = LowRank(self.lora_A[name].weight, self.lora_B[name].weight, self.scaling[name], dropout)
+        return self.base_layer.product(x, low_rank)
+
+    def __repr__(self) -> str:
+        return nn.Module.__repr__(self)
 
 
-def fuse_linears(model: nn.Module, dtype: torch.dtype) -> None:
-    """Leaves DoRA to peft, and a layer with a forward of its own to itself."""
+def use_stored_weight(layer: Any, stored: StoredWeight) -> None:
+    del layer.weight
+    layer.stored = stored
+    mix_in(layer, Stored)
 
-    def is_plain(layer: Any) -> bool:
-        ordinary = type(layer) in (nn.Linear, Conv1D) or hasattr(layer, "stored")
-        return ordinary and not any(parameter.requires_grad for parameter in layer.parameters())
 
+def freeze_linears(model: nn.Module, dtype: torch.dtype) -> None:
+    """Switches the plain linear layers to `Frozen`. A layer with a forward of its own, or another type, stays."""
     for module in model.modules():
-        if type(module) is lora.Linear and not module.lora_variant and is_plain(module.base_layer):
-            module.forward = partial(_adapted, module, dtype)
-        elif type(module) in (nn.Linear, Conv1D) and is_plain(module) and module.weight.dtype == dtype:
-            module.forward = partial(_plain, module, dtype)
+        if type(module) in PLAIN_LINEARS and module.weight.dtype == dtype:
+            mix_in(module, Frozen)
+
+
+def fuse_adapters(model: nn.Module) -> None:
+    """Switches peft's layers around frozen ones to `LoraLinear`."""
+    for module in model.modules():
+        if type(module) is PeftLoraLinear and isinstance(module.base_layer, Frozen):
+            module.__class__ = LoraLinear

@@ -1,45 +1,45 @@
-"""Cross entropy in float32, a slice at a time. torch's own keeps three float32 copies of the logits."""
+"""The log-probabilities of targets, in float32 and a slice at a time. torch's own keeps three float32 copies."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lorakeet_trainer.model.layers.compiled import compiled
-
-# Logits that are in float32 at a time: few enough for a CPU's cache, and many enough to spare a GPU launches.
-_SLICE = {"cpu": 1 << 19, "cuda": 1 << 25}
+from lorakeet_trainer.device import device_of
+from lorakeet_trainer.model.layers.compiled import Compiler
 
 
-def cross_entropy_sum(logits: Tensor, labels: Tensor, compile_slices: bool) -> Tensor:
-    return _CrossEntropy.apply(logits, labels, compile_slices)
+def target_logprobs(logits: Tensor, targets: Tensor, compiler: Compiler | None = None) -> Tensor:
+    """Takes a row of logits for each target, and returns a float32 number for each."""
+    return _Logprobs.apply(logits, targets, compiler or (lambda function: function))
 
 
 def _normalizers(logits: Tensor) -> Tensor:
     return logits.float().logsumexp(1)
 
 
-def _write_slopes(logits: Tensor, normalizers: Tensor, gradient: Tensor, out: Tensor) -> None:
-    """Right everywhere but at the labels."""
-    out.copy_((logits - normalizers[:, None]).exp_().mul_(gradient))
+def _write_scaled_softmax(logits: Tensor, normalizers: Tensor, scales: Tensor, out: Tensor) -> None:
+    out.copy_((logits - normalizers[:, None]).exp_().mul_(scales[:, None]))
 
 
-class _CrossEntropy(torch.autograd.Function):
+class _Logprobs(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, logits: Tensor, labels: Tensor, compile_slices: bool) -> Tensor:
-        context.rows, context.compile_slices = max(_SLICE[logits.device.type] // logits.shape[1], 1), compile_slices
-        normalize = compiled(_normalizers) if compile_slices else _normalizers
-        normalizers = torch.cat([normalize(part) for part in logits.detach().split(context.rows)])
-        losses = normalizers - logits.gather(1, labels[:, None]).squeeze(1)
-        context.save_for_backward(logits, labels, normalizers, losses)
-        return losses.sum()
+    def forward(context: Any, logits: Tensor, targets: Tensor, compiler: Compiler) -> Tensor:
+        context.rows = max(device_of(logits.device).logits_per_slice // logits.shape[1], 1)
+        context.compiler = compiler
+        normalizers = torch.cat([compiler(_normalizers)(part) for part in logits.detach().split(context.rows)])
+        logprobs = logits.gather(1, targets[:, None]).squeeze(1) - normalizers
+        context.save_for_backward(logits, targets, normalizers, logprobs)
+        return logprobs
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        logits, labels, normalizers, losses = context.saved_tensors
-        write, result = compiled(_write_slopes) if context.compile_slices else _write_slopes, torch.empty_like(logits)
-        slices = (tensor.split(context.rows) for tensor in (logits.detach(), normalizers, result))
-        for part, part_normalizers, out in zip(*slices, strict=True):
-            write(part, part_normalizers, gradient, out)
-        at_labels = (torch.expm1(-losses) * gradient).to(result.dtype)
-        return result.scatter_(1, labels[:, None], at_labels[:, None]), None, None
+        logits, targets, normalizers, logprobs = context.saved_tensors
+        scales = -gradient
+        result = torch.empty_like(logits)
+        # A logit's gradient is its probability, less one at the target, times the row's scale.
+        slices = (tensor.split(context.rows) for tensor in (logits.detach(), normalizers, scales, result))
+        for parts in zip(*slices, strict=True):
+            context.compiler(_write_scaled_softmax)(*parts)
+        at_targets = (torch.expm1(logprobs) * scales).to(result.dtype)
+        return result.scatter_(1, targets[:, None], at_targets[:, None]), None, None

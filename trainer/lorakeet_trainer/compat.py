@@ -1,0 +1,80 @@
+"""Everything that the trainer takes from a library's private parts, and the libraries that need care to import.
+
+When a new release of a library breaks the trainer, this is the first file to read.
+"""
+
+import inspect
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Hides the `kernels` package for the length of an import.
+
+    On a CPU with AVX512-BF16, importing bitsandbytes would ask the Hub for a kernel that training never uses.
+    """
+    present = sys.modules.pop("kernels", None)
+    logger = logging.getLogger("bitsandbytes")
+    level = logger.level
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        del sys.modules["kernels"]
+        if present:
+            sys.modules["kernels"] = present
+
+
+with _without_hub_kernels():
+    import bitsandbytes
+
+# These come after bitsandbytes, since they may import it themselves.
+import peft  # noqa: E402
+from peft.tuners.lora import Linear as PeftLoraLinear  # noqa: E402
+from peft.tuners.tuners_utils import BaseTunerLayer  # noqa: E402
+from torch._dynamo.exc import TorchDynamoException as CompileError  # noqa: E402
+from transformers.conversion_mapping import get_model_conversion_mapping  # noqa: E402
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key  # noqa: E402
+from transformers.utils.chat_template_utils import _compile_jinja_template as compile_chat_template  # noqa: E402
+
+__all__ = [
+    "BaseTunerLayer",
+    "CompileError",
+    "PeftLoraLinear",
+    "WeightConverter",
+    "WeightRenaming",
+    "bitsandbytes",
+    "compile_chat_template",
+    "get_model_conversion_mapping",
+    "peft",
+    "rename_source_key",
+]
+
+# In torch 2.11, the variable-length kernel needs as many key heads as query heads.
+VARLEN_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def cpu_has_bfloat16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def add_each(totals: list[Tensor], parts: list[Tensor]) -> None:
+    """Adds each part to its total in place, in one call."""
+    torch._foreach_add_(totals, parts)
+
+
+def norm_of_each(tensors: tuple[Tensor, ...]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors))
+
+
+def softmax_backward(gradient: Tensor, output: Tensor, dim: int) -> Tensor:
+    return torch._softmax_backward_data(gradient, output, dim, output.dtype)

@@ -1,0 +1,299 @@
+"""What the trainer needs to know of the hardware. No other module asks whether it runs on CUDA."""
+
+import ctypes
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from lorakeet.planning import allocator_limit
+from lorakeet_trainer import compat
+from lorakeet_trainer.model.cpu import malloc, short_attention, threads
+
+T = TypeVar("T")
+
+
+class Device(ABC):
+    """One GPU, or the CPU."""
+
+    has_own_memory: bool
+    """Whether its memory is separate from the host's."""
+    process_group_backend: str
+    logits_per_slice: int
+    """How many logits are in float32 at a time."""
+
+    def __init__(self, torch_device: torch.device) -> None:
+        self.torch_device = torch_device
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def set_up(self) -> None:
+        """Makes this the process's device. It must be called before the ranks connect."""
+
+    @abstractmethod
+    def claim_memory(self) -> int | None:
+        """Returns the bytes that are free for training, or None where the memory is the host's."""
+
+    @abstractmethod
+    def begin_training(self) -> None:
+        """Changes what suited loading to what suits many steps."""
+
+    @abstractmethod
+    def release_cache(self) -> None:
+        """Gives back memory that was freed and is still held."""
+
+    @abstractmethod
+    def all_on_node(self) -> list["Device"]: ...
+
+    @abstractmethod
+    def _fastest_dtype(self) -> torch.dtype: ...
+
+    def choose_dtype(self, wanted: str) -> torch.dtype:
+        """Returns the type that `model.dtype` stands for here."""
+        return self._fastest_dtype() if wanted == "auto" else getattr(torch, wanted)
+
+    def product_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Returns the type in which matrices of `dtype` are multiplied."""
+        return dtype
+
+    def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        return torch.autocast(self.torch_device.type, dtype, enabled=dtype != torch.float32)
+
+    def has_flash_attention(self, dtype: torch.dtype, head_size: int) -> bool:
+        return False
+
+    @abstractmethod
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scale: float | None
+    ) -> Tensor:
+        """Computes attention over one sequence, as (1, heads, tokens, size). With no mask it is causal."""
+
+    def send(self, array: NDArray[Any]) -> Tensor:
+        """Copies a small input to the device, without waiting for the work that is queued there."""
+        return torch.from_numpy(array)
+
+    def copy_in_background(self, data: Tensor) -> Tensor:
+        """Copies from the host, in a thread of the caller's, while the device computes. See `adopt`."""
+        return data
+
+    def adopt(self, data: Tensor) -> Tensor:
+        """Makes a result of `copy_in_background` safe to compute with in this thread."""
+        return data
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Returns a context in which the host memory of each tensor goes back to the system with the tensor."""
+        return malloc.tensors_outside_the_heap()
+
+    def release_files(self, files: set[str]) -> None:
+        """Drops the pages that have been read of these mapped files."""
+        malloc.release_mapped(files)
+
+    @property
+    def lanes(self) -> int:
+        """How many micro-batches the device can run side by side."""
+        return 1
+
+    def run_lanes(self, work: Callable[[int], T], count: int) -> list[T]:
+        """Calls `work` with each lane's number."""
+        return [work(0)] if count == 1 else threads.side_by_side(work, count)
+
+
+class Cpu(Device):
+    has_own_memory = False
+    process_group_backend = "gloo"
+    logits_per_slice = 1 << 19  # This many stay in the cache.
+
+    def describe(self) -> str:
+        return f"CPU with {torch.get_num_threads()} threads"
+
+    def set_up(self) -> None:
+        pass
+
+    def claim_memory(self) -> None:
+        return None
+
+    def begin_training(self) -> None:
+        malloc.keep_freed_memory()
+
+    def release_cache(self) -> None:
+        pass
+
+    def all_on_node(self) -> list[Device]:
+        return [self]
+
+    @cached_property
+    def has_bfloat16(self) -> bool:
+        return compat.cpu_has_bfloat16()
+
+    def _fastest_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.has_bfloat16 else torch.float32
+
+    def product_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        # Emulated 16-bit products are up to 50 times slower than going through float32.
+        return dtype if dtype == self._fastest_dtype() else torch.float32
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scale: float | None
+    ) -> Tensor:
+        if mask is None and not dropout and short_attention.suits(query):
+            return short_attention.short_attention(query, key, value, scale)
+        return scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=True
+        )
+
+    @property
+    def lanes(self) -> int:
+        return torch.get_num_threads()
+
+
+class Gpu(Device):
+    has_own_memory = True
+    process_group_backend = "cpu:gloo,cuda:nccl"
+    logits_per_slice = 1 << 25  # This many take few launches.
+
+    def describe(self) -> str:
+        properties = torch.cuda.get_device_properties(self.torch_device)
+        return f"{properties.name} with {properties.total_memory / 2**30:.0f} GiB"
+
+    def set_up(self) -> None:
+        torch.cuda.set_device(self.torch_device)
+        # cuDNN's attention plans again for each new shape, and nearly every micro-batch has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        # With this, a collective raises when a peer is lost, so that the first rank can save. Without it, NCCL's
+        # watchdog thread aborts the process.
+        os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
+
+    def claim_memory(self) -> int:
+        """Also caps torch's allocator, which would else leave nothing for NCCL, cuBLAS and Triton."""
+        free, total = torch.cuda.mem_get_info(self.torch_device)
+        free += torch.cuda.memory_reserved(self.torch_device)
+        torch.cuda.set_per_process_memory_fraction(max(allocator_limit(free), 0) / total, self.torch_device)
+        return free - torch.cuda.memory_allocated(self.torch_device)
+
+    def begin_training(self) -> None:
+        self.release_cache()  # The blocks that loading left have sizes that no activation has.
+
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def all_on_node(self) -> list[Device]:
+        return [device_of_rank(index) for index in range(usable_gpus())]
+
+    def _is_ampere_or_newer(self) -> bool:
+        return torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
+
+    def _fastest_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self._is_ampere_or_newer() else torch.float16
+
+    def has_flash_attention(self, dtype: torch.dtype, head_size: int) -> bool:
+        return self._is_ampere_or_newer() and dtype != torch.float32 and head_size <= 256 and head_size % 8 == 0
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scale: float | None
+    ) -> Tensor:
+        # Only the flash kernel takes grouped heads. The others would fall back to the quadratic one.
+        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+        return scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=mask is None, scale=scale)
+
+    def send(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).pin_memory().to(self.torch_device, non_blocking=True)
+
+    @cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.torch_device)
+
+    def copy_in_background(self, data: Tensor) -> Tensor:
+        # A new thread starts on the first GPU, and would open a context there on leaving the stream.
+        torch.cuda.set_device(self.torch_device)
+        with torch.cuda.stream(self._copy_stream):
+            return data.to(self.torch_device)  # This waits for the copy's stream alone.
+
+    def adopt(self, data: Tensor) -> Tensor:
+        # Otherwise its memory could go to the next copy while a queued product still reads it.
+        data.record_stream(torch.cuda.current_stream(self.torch_device))
+        return data
+
+
+@cache
+def device_of(torch_device: torch.device) -> Device:
+    """Returns the one `Device` that stands for a tensor's."""
+    return Gpu(torch_device) if torch_device.type == "cuda" else Cpu(torch_device)
+
+
+def host() -> Device:
+    return device_of(torch.device("cpu"))
+
+
+def device_of_rank(local_rank: int) -> Device:
+    return device_of(torch.device("cuda", local_rank)) if usable_gpus() else host()
+
+
+def has_gpu_build() -> bool:
+    """Says whether this build of torch can drive a GPU at all."""
+    return bool(torch.version.cuda or torch.version.hip)
+
+
+def usable_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() and not _missing_kernels() else 0
+
+
+def gpu_problem() -> str | None:
+    """Says why this machine's GPUs cannot be used. Returns None if they can, or if there are none."""
+    if torch.cuda.is_available():
+        return _missing_kernels()
+    if not (supported := _cuda_of_driver()):
+        return None
+    if not torch.version.cuda:
+        return "this is the CPU build of torch; install its CUDA build"
+    major = torch.version.cuda.partition(".")[0]
+    release = f" ({_FIRST_DRIVER[major]} or newer)" if major in _FIRST_DRIVER else ""
+    return (
+        f"torch cannot start CUDA {torch.version.cuda} on the NVIDIA driver, which supports CUDA {supported}; "
+        f"install and load a driver for CUDA {major}{release}"
+    )
+
+
+# The first driver release for each major version of CUDA.
+_FIRST_DRIVER = {"12": 525, "13": 580}
+# What `cuInit` returns from the library that is only for linking, and where no GPU is visible.
+_STUB_LIBRARY = 34
+_NO_DEVICE = 100
+
+
+def _cuda_of_driver() -> str | None:
+    """Returns the newest CUDA that the driver supports, or None where there is no driver or it shows no GPU."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    count = ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status in (_STUB_LIBRARY, _NO_DEVICE) or not (status or count.value):
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return f"{version.value // 1000}.{version.value % 1000 // 10}"
+
+
+def _missing_kernels() -> str | None:
+    """Names a GPU that is older than every architecture for which torch has kernels."""
+    built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    oldest = divmod(min(built, default=0), 10)
+    for index in range(torch.cuda.device_count()):
+        if (own := torch.cuda.get_device_capability(index)) < oldest:
+            return (
+                f"the {torch.cuda.get_device_name(index)} has compute capability {own[0]}.{own[1]}, and this build "
+                f"of torch has kernels only from {oldest[0]}.{oldest[1]} on; use a newer GPU, or a build for an "
+                "older CUDA and driver"
+            )
+    return None

@@ -1,0 +1,51 @@
+"""A named set of trainable parameters on a policy."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakeet_trainer.compat import peft
+from lorakeet_trainer.model.gradients import Gradients
+from lorakeet_trainer.model.lora import adapter_tensors
+from lorakeet_trainer.storage.checkpoints import TrainingState
+
+
+class Adapter:
+    """An adapter's parameters, with its own gradients, optimizer and state."""
+
+    optimizer: torch.optim.Optimizer
+    """Whoever trains the adapter sets this."""
+
+    def __init__(self, name: str, peft_model: Any, parameters: dict[str, nn.Parameter], dtype: torch.dtype) -> None:
+        self.name = name
+        self.parameters = parameters
+        self.state = TrainingState(dtype=str(dtype).removeprefix("torch."))
+        self._peft_model = peft_model
+
+    @cached_property
+    def gradients(self) -> Gradients:
+        """The gradients, which take no memory in an adapter that is never trained."""
+        return Gradients(list(self.parameters.values()))
+
+    def weights(self) -> dict[str, Tensor]:
+        """Returns a copy of the parameters in host memory, named as in a checkpoint."""
+        return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.parameters.items()}
+
+    @torch.no_grad()
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(weights[name])
+
+    @property
+    def peft_config(self) -> Any:
+        return self._peft_model.peft_config[self.name]
+
+    def peft_tensors(self) -> dict[str, Tensor]:
+        """Returns a copy of the parameters in host memory, named as in `adapter_model.safetensors`."""
+        tensors = adapter_tensors(self._peft_model, self.name)
+        return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+
+    def load_peft_tensors(self, tensors: dict[str, Tensor]) -> None:
+        peft.set_peft_model_state_dict(self._peft_model, dict(tensors), self.name)

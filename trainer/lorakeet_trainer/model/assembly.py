@@ -1,0 +1,47 @@
+"""Builds the policy that a run trains: placed, quantized, compiled and, if need be, sharded."""
+
+import logging
+from pathlib import Path
+
+from lorakeet.placement import Placement
+from lorakeet_trainer.model.layers.attention import choose_attention
+from lorakeet_trainer.model.layers.blocks import Recomputable
+from lorakeet_trainer.model.layers.compiled import compile_blocks
+from lorakeet_trainer.model.layers.mixins import mix_in
+from lorakeet_trainer.model.loading import Loader
+from lorakeet_trainer.model.lora import grow_embeddings, trained_whole
+from lorakeet_trainer.model.policy import Policy
+from lorakeet_trainer.model.run_config import RunConfig
+from lorakeet_trainer.model.skeleton import blocks_of
+from lorakeet_trainer.model.weights.sharding import Shares
+from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.process.world import World
+
+log = logging.getLogger(__name__)
+
+
+def load_policy(
+    config: RunConfig, placement: Placement, compiled: bool, world: World, scratch: Path, reporter: Reporter
+) -> Policy:
+    """Returns the base model with no adapter yet. Its adapters may train whole only what `config.lora` does."""
+    spec = config.spec
+    inputs = config.inputs
+    device = world.device
+    attention = choose_attention(spec.runtime.attention, inputs.skeleton, device, config.dtype, reporter.notify)
+    log.info("using %s", attention)
+
+    devices = device.all_on_node() if placement.strategy == "split" else [device]
+    shares = Shares(world.rank, world.size, device.torch_device) if placement.strategy == "shard" else None
+    whole = trained_whole(inputs.skeleton, config.lora)
+    loader = Loader(spec.model, inputs, placement, devices, shares, whole, scratch, reporter.beat)
+    model = loader.load(config.dtype, attention.implementation)
+    grow_embeddings(model, inputs.vocabulary.size, config.plan.trained_rows)
+
+    blocks = [model.get_submodule(name) for name in blocks_of(inputs.skeleton)]
+    compiler = compile_blocks(blocks, device, config.dtype, reporter.notify) if compiled else None
+    for block in blocks:
+        mix_in(block, Recomputable)
+    if shares:
+        shares.shard(model, blocks)
+    rows = list(config.plan.trained_rows)
+    return Policy(model, inputs.skeleton, rows, placement, attention, device, config.dtype, compiler)

@@ -1,0 +1,212 @@
+"""One loaded base model, and any number of adapters on it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from lorakeet.placement import Placement
+from lorakeet.recipe import Lora
+from lorakeet_trainer.data.sequence import Sequence, shortest_sequence
+from lorakeet_trainer.device import Device
+from lorakeet_trainer.model.adapter import Adapter
+from lorakeet_trainer.model.injection import inject
+from lorakeet_trainer.model.layers.attention import Attention, Packing
+from lorakeet_trainer.model.layers.compiled import Compiler
+from lorakeet_trainer.model.layers.logprobs import target_logprobs
+from lorakeet_trainer.model.lora import lora_config, trainable
+from lorakeet_trainer.model.skeleton import blocks_of
+
+# These are the positions whose logits this thread's forward pass needs.
+_positions: ContextVar[Tensor | None] = ContextVar("positions", default=None)
+
+
+def _keep_needed_positions(_: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
+    """Lets the model's own head run, with whatever scale or cap follows it, but only before a target."""
+    positions = _positions.get()
+    return None if positions is None else (args[0].flatten(0, 1)[positions].unsqueeze(0),)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """When generation stops. It always takes the likeliest token."""
+
+    stop_ids: list[int]
+    max_new_tokens: int
+    max_seconds: float | None = None
+
+
+class Policy:
+    """Gives log-probabilities and answers under an adapter. The adapter None is the base model itself.
+
+    With sharded weights, every rank must make the same calls in the same order.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        skeleton: Any,
+        trained_rows: list[int],
+        placement: Placement,
+        attention: Attention,
+        device: Device,
+        dtype: torch.dtype,
+        compiler: Compiler | None,
+    ) -> None:
+        """`model` is transformers' own. Every adapter also trains the `trained_rows` of its embeddings."""
+        self.model = model
+        self.attention = attention
+        self.device = device
+        self.sharded = placement.strategy == "shard"
+        self.blocks: list[Any] = [model.get_submodule(name) for name in blocks_of(skeleton)]
+        self.peft_model: Any = None
+        """peft's view of `model`, once there is an adapter."""
+        self._skeleton = skeleton
+        self._trained_rows = trained_rows
+        self._offloaded = any(tier != "device" for _, tier in placement.blocks)
+        self._dtype = dtype
+        self._compiler = compiler
+        self._in_use: tuple[Adapter | None, bool] | None = None
+        self._head_hook = model.get_output_embeddings().register_forward_pre_hook(_keep_needed_positions)
+
+    def add_adapter(self, name: str, lora: Lora) -> Adapter:
+        """Adds an adapter that changes nothing yet. Its first values are drawn from torch's generator."""
+        # peft may wrap or copy the head, and the hook belongs on the outermost module alone.
+        self._head_hook.remove()
+        config = lora_config(self._skeleton, lora, self._trained_rows)
+        self.peft_model = inject(self.peft_model or self.model, self.blocks, name, config)
+        self._head_hook = self.model.get_output_embeddings().register_forward_pre_hook(_keep_needed_positions)
+        self._in_use = None
+        return Adapter(name, self.peft_model, trainable(self.peft_model), self._dtype)
+
+    def use(self, adapter: Adapter | None, training: bool) -> None:
+        """Switches every layer to an adapter. Threads that share the model need this done before they start."""
+        if self._in_use == (adapter, training):
+            return
+        if adapter:
+            self.peft_model.base_model.enable_adapter_layers()
+            self.peft_model.base_model.set_adapter(adapter.name)
+        elif self.peft_model:
+            self.peft_model.base_model.disable_adapter_layers()
+        self.model.train(training)
+        self._in_use = (adapter, training)
+
+    def recompute(self, count: int) -> None:
+        """Makes the first `count` blocks keep only their inputs, and run again in the backward pass."""
+        for index, block in enumerate(self.blocks):
+            block.recomputed = index < count
+
+    def logprobs(self, sequences: list[Sequence], adapter: Adapter | None) -> list[Tensor]:
+        """Returns the log-probabilities of each sequence's targets, from one forward pass.
+
+        Dropout applies only while gradients are on. A backward pass must go through one adapter at a time.
+        """
+        self.use(adapter, torch.is_grad_enabled())
+        ids, is_target, inputs = self._packed(sequences) if self.attention.packed else self._padded(sequences)
+        # A sequence's first token is never a target, so the position before a target is in the same sequence.
+        targets = np.flatnonzero(is_target)
+        _positions.set(self.device.send(targets - 1))
+        try:
+            with self.device.autocast(self._dtype):
+                logits = self.model(input_ids=self.device.send(ids), use_cache=False, **inputs).logits
+        finally:
+            _positions.set(None)
+        assert logits.shape[:2] == (1, len(targets)), "the model did not call its output embeddings"
+        logprobs = target_logprobs(logits.squeeze(0), self.device.send(ids.ravel()[targets]), self._compiler)
+        if logprobs.requires_grad:
+            # Another adapter may have run since, and recomputed blocks must see this one again.
+            logprobs.register_hook(lambda _: self.use(adapter, True))
+        return list(logprobs.split([int(sequence.is_target.sum()) for sequence in sequences]))
+
+    def _packed(self, sequences: list[Sequence]) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+        """Returns the ids, the targets and the model's other inputs, for sequences laid end to end."""
+        lengths = [len(sequence) for sequence in sequences]
+        ids = np.concatenate([sequence.ids for sequence in sequences])[None]
+        is_target = np.concatenate([sequence.is_target for sequence in sequences])
+        positions = np.concatenate([np.arange(length) for length in lengths])[None]
+        edges = self.device.send(np.cumsum([0, *lengths], dtype=np.int32)) if self.attention.flash else None
+        return ids, is_target, {"position_ids": self.device.send(positions), "packing": Packing(lengths, edges)}
+
+    def _padded(self, sequences: list[Sequence]) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+        """Returns the same as `_packed`, for a row of each sequence that is padded on the right."""
+        lengths = np.array([len(sequence) for sequence in sequences])
+        real = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(real.shape, np.int64)
+        ids[real] = np.concatenate([sequence.ids for sequence in sequences])
+        is_target = np.zeros(real.shape, bool)
+        is_target[real] = np.concatenate([sequence.is_target for sequence in sequences])
+        return ids, is_target, {"attention_mask": self.device.send(real.astype(np.int64))}
+
+    @torch.no_grad()
+    def generate(self, prompts: list[list[int]], adapter: Adapter | None, sampling: Sampling) -> list[Sequence]:
+        """Returns each prompt with its answer, whose tokens are the targets. A stop token is the last of them."""
+        self.use(adapter, False)
+        width = max(map(len, prompts))
+        real = np.arange(width, 0, -1) <= np.array([len(prompt) for prompt in prompts])[:, None]
+        ids = np.zeros(real.shape, np.int64)
+        ids[real] = np.concatenate(prompts)
+        settings = GenerationConfig(
+            do_sample=False,
+            max_new_tokens=sampling.max_new_tokens,
+            max_time=sampling.max_seconds,
+            eos_token_id=sampling.stop_ids,
+            pad_token_id=sampling.stop_ids[0],
+        )
+        with self._generating():
+            output = self.model.generate(
+                input_ids=self.device.send(ids),
+                attention_mask=self.device.send(real.astype(np.int64)),
+                generation_config=settings,
+                synced_gpus=self.sharded,
+            )
+        sequences = []
+        for prompt, answer in zip(prompts, output[:, width:].tolist(), strict=True):
+            end = next((at + 1 for at, token in enumerate(answer) if token in sampling.stop_ids), len(answer))
+            whole = np.array(prompt + answer[:end], np.int64)
+            sequences.append(Sequence(whole, np.arange(len(whole)) >= len(prompt)))
+        return sequences
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        """Leaves packed attention, which keeps no cache, and compiling, which one token at a time would not repay."""
+        with ExitStack() as stack:
+            if self.attention.packed:
+                self.model.set_attn_implementation("sdpa")
+                stack.callback(self.model.set_attn_implementation, self.attention.implementation)
+            if self._compiler:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self.device.autocast(self._dtype))
+            yield
+
+    @property
+    def _rope(self) -> dict[str, Any]:
+        return getattr(self.model.config.get_text_config(), "rope_parameters", None) or {}
+
+    @property
+    def long_from(self) -> float:
+        """The length from which sequences must not share a forward pass with shorter ones.
+
+        LongRoPE chooses its frequencies by the longest position in the batch.
+        """
+        if self._rope.get("rope_type") == "longrope":
+            return self._rope["original_max_position_embeddings"] + 1
+        return math.inf
+
+    def is_thread_safe(self, adapter: Adapter) -> bool:
+        """Says whether threads can share the model: its code is known, keeps no state and draws no random numbers."""
+        if not self.attention.packed or self._compiler or self.sharded or self._offloaded:
+            return False
+        # These two kinds of rotary embedding remember the length of the last input.
+        if "longrope" in str(self._rope) or "dynamic" in str(self._rope):
+            return False
+        before = torch.get_rng_state()
+        with torch.enable_grad():
+            self.logprobs([shortest_sequence()], adapter)
+        return torch.equal(before, torch.get_rng_state())

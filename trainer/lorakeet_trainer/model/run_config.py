@@ -1,0 +1,27 @@
+"""Everything that decides what a run trains."""
+
+from dataclasses import dataclass
+
+import torch
+
+from lorakeet.job import Spec
+from lorakeet.recipe import Lora
+from lorakeet_trainer.model.init_from import EarlierAdapter
+from lorakeet_trainer.model.inputs import Inputs
+from lorakeet_trainer.storage.run_folder import Plan
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """The spec, with the inputs that it names and what the check settled."""
+
+    spec: Spec
+    inputs: Inputs
+    plan: Plan
+    earlier: EarlierAdapter | None
+    dtype: torch.dtype
+
+    @property
+    def lora(self) -> Lora:
+        """The spec's `lora`, with the settings that `initFrom` supplies."""
+        return self.earlier.lora if self.earlier else self.spec.lora

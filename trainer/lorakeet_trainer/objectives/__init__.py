@@ -1,0 +1,1 @@
+"""The losses that an adapter can be trained with, a file each."""

@@ -1,0 +1,103 @@
+"""Gets a rank ready to train: it resumes, opens the run's inputs, and loads the model."""
+
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+from lorakeet.errors import Failure, Reason
+from lorakeet.job import Spec
+from lorakeet.reports import Saved
+from lorakeet_trainer.model.adapter import Adapter
+from lorakeet_trainer.model.assembly import load_policy
+from lorakeet_trainer.model.init_from import EarlierAdapter
+from lorakeet_trainer.model.inputs import open_inputs
+from lorakeet_trainer.model.layers.compiled import is_worthwhile
+from lorakeet_trainer.model.lora import MAIN_ADAPTER
+from lorakeet_trainer.model.policy import Policy
+from lorakeet_trainer.model.run_config import RunConfig
+from lorakeet_trainer.model.skeleton import is_text
+from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.process.world import World
+from lorakeet_trainer.storage.checkpoints import Checkpoints, Snapshot
+from lorakeet_trainer.storage.run_folder import Plan, RunFolder
+from lorakeet_trainer.train.fitting import Fit
+from lorakeet_trainer.train.optimizer import build_optimizer
+from lorakeet_trainer.train.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+
+def resume(
+    spec: Spec, run: RunFolder, world: World, reporter: Reporter, scratch: Path
+) -> tuple[Checkpoints | None, Snapshot | None]:
+    """Claims the run. Returns the checkpoints, on the first rank alone, and the newest one's content, if any."""
+    checkpoints = None
+    parts = None
+    if world.rank == 0:
+
+        def on_saved(saved: Saved) -> None:
+            reporter.report.checkpoint = saved
+
+        run.claim()
+        checkpoints = Checkpoints(run, spec.checkpoint.keep, scratch, on_saved)
+        parts = checkpoints.newest()
+    state, tensors, metrics = (world.share(part) for part in parts or (b"", b"", b""))
+    snapshot = Snapshot.parse(state, tensors, metrics) if state else None
+    if checkpoints and run.attempt > 1:
+        checkpoints.save_metrics(snapshot.metrics if snapshot else [])
+    return checkpoints, snapshot
+
+
+def open_run(
+    spec: Spec, run: RunFolder, dtype: torch.dtype, world: World, reporter: Reporter, scratch: Path, own: Path
+) -> RunConfig:
+    """Opens the run's inputs. A node's first rank downloads the model and the tokens to `scratch` for all its ranks."""
+    plan = run.plan()
+    inputs = open_inputs(spec, scratch, plan.model_commit) if world.local_rank == 0 else None
+    if inputs:
+        _require_unchanged(plan, "model", inputs.source.fingerprint(), spec.model.uri)
+        reporter.activity(f"fetching {spec.model.uri}")
+        inputs.source.fetch(inputs.source.weight_files())
+        run.fetch_tokens(plan, scratch)
+    with reporter.waiting("waiting for the other pods' downloads") if inputs and world.nodes > 1 else nullcontext():
+        world.barrier()
+    earlier = EarlierAdapter(spec.lora, own / "earlier", plan.init_from_commit) if spec.lora.init_from else None
+    if earlier:
+        _require_unchanged(plan, "initFrom", earlier.fingerprint, "lora.initFrom")
+    return RunConfig(spec, inputs or open_inputs(spec, scratch, plan.model_commit), plan, earlier, dtype)
+
+
+def _require_unchanged(plan: Plan, key: str, fingerprint: str, what: str) -> None:
+    if plan.contents[key] != fingerprint:
+        fix = (
+            "restore it, or start a new run (in a cluster: set the annotation lorakeet.dev/requestedAt to a new value)"
+        )
+        raise Failure(Reason.MODEL_NOT_FOUND, f"{what} has changed since the check; {fix}")
+
+
+def load_model(config: RunConfig, fit: Fit, world: World, reporter: Reporter, scratch: Path) -> tuple[Policy, Adapter]:
+    """Returns the policy and the run's adapter, which has its first values and an optimizer."""
+    spec = config.spec
+    total = sum(parameter.numel() for name, parameter in config.inputs.skeleton.named_parameters() if is_text(name))
+    data = config.plan.data
+    tokens = Schedule(spec.training, data.examples).epochs * data.tokens / world.size
+    mode = spec.runtime.compile
+    compiled = mode == "always" or (mode == "auto" and is_worthwhile(world.device, total, tokens))
+    devices = world.device.all_on_node() if fit.placement.strategy == "split" else [world.device]
+    for device in devices:
+        device.claim_memory()
+    try:
+        policy = load_policy(config, fit.placement, compiled, world, scratch, reporter)
+        torch.manual_seed(spec.training.seed)
+        adapter = policy.add_adapter(MAIN_ADAPTER, config.lora)
+    except torch.OutOfMemoryError:
+        raise fit.out_of_memory("the model's weights do not fit on the GPU") from None
+    if config.earlier:
+        adapter.load_peft_tensors(config.earlier.tensors)
+    adapter.optimizer = build_optimizer(adapter, spec.training, world.device)
+    count = sum(parameter.numel() for parameter in adapter.parameters.values())
+    log.info("%s", f"trainable parameters: {count:,}, which is {count / total:.2%} of the model's {total:,}")
+    world.device.begin_training()
+    return policy, adapter
