@@ -1566,7 +1566,8 @@ spec:
                     description: For each stage, those that count against `maxRetries`.
                     type: object
                   setbacks:
-                    description: 'Attempts in a row that ended without progress; they set the back-off. Default: 0.'
+                    description: 'This many attempts in a row have ended without progress. They set the back-off. Default:
+                      0.'
                     type: integer
                   notBefore:
                     format: date-time
@@ -1574,7 +1575,7 @@ spec:
                     description: When the back-off ends.
                   lastSetback:
                     type: string
-                    description: Why the last attempt ended.
+                    description: This message says why the last attempt ended.
                   runningSeconds:
                     description: 'Of the pods that have ended. Default: 0.'
                     type: integer

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from lorakeet.base import Model
 from lorakeet.memory import Footprint
@@ -117,12 +117,14 @@ class Ledger(Model):
     """For each stage, how many of its Jobs have ended and been accounted for."""
     crashes: dict[str, int] = Field(default={})
     """For each stage, those that count against `maxRetries`."""
-    setbacks: int = 0
-    """Attempts in a row that ended without progress; they set the back-off."""
+    attempts_without_progress: int = Field(default=0, alias="setbacks")
+    """This many attempts in a row have ended without progress. They set the back-off."""
     not_before: datetime | None = None
     """When the back-off ends."""
-    last_setback: str | None = None
-    """Why the last attempt ended."""
+    last_ending: str | None = Field(
+        default=None, alias="lastSetback", validation_alias=AliasChoices("lastSetback", "last_setback")
+    )
+    """This message says why the last attempt ended."""
     running_seconds: int = 0
     """Of the pods that have ended."""
     running_since: datetime | None = None
@@ -135,6 +137,24 @@ class Ledger(Model):
     """When those started."""
     notices: list[str] = Field(default=[])
     """The reasons of the warnings that have been made Events."""
+
+    @property
+    def setbacks(self) -> int:
+        """This is the released name of `attempts_without_progress`."""
+        return self.attempts_without_progress
+
+    @setbacks.setter
+    def setbacks(self, count: int) -> None:
+        self.attempts_without_progress = count
+
+    @property
+    def last_setback(self) -> str | None:
+        """This is the released name of `last_ending`."""
+        return self.last_ending
+
+    @last_setback.setter
+    def last_setback(self, message: str | None) -> None:
+        self.last_ending = message
 
 
 class Status(Model):

@@ -1,1 +1,1 @@
-"""Runs FineTuneJobs on Kubernetes. `reconcile` decides, `controller` acts."""
+"""This package runs FineTuneJobs on Kubernetes. `reconcile` decides what to do, and `controller` does it."""

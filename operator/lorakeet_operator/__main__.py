@@ -1,4 +1,4 @@
-"""The operator's process. kopf keeps the watches and serves the health probe.
+"""This is the operator's process. kopf keeps the watches and serves the health probe.
 
 Only `on.event` handlers are used: kopf's other kinds add a finalizer or write to the resource.
 """
@@ -15,7 +15,7 @@ from lorakeet.version import __version__
 from lorakeet_operator.audit import Audit
 from lorakeet_operator.cluster import Cluster
 from lorakeet_operator.controller import Controller
-from lorakeet_operator.manifests import UID_LABEL
+from lorakeet_operator.names import UID_LABEL
 from lorakeet_operator.settings import SETTINGS_VARIABLE, Settings
 
 log = logging.getLogger("lorakeet_operator")
@@ -49,12 +49,13 @@ def _registry(controller: Controller, audit: Audit) -> kopf.OperatorRegistry:
 def _kopf_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
-    settings.scanning.disabled = True  # it would need to watch CRDs and namespaces
-    settings.watching.server_timeout, settings.watching.client_timeout = 600, 660
+    settings.scanning.disabled = True  # Scanning would need to watch CRDs and namespaces.
+    settings.watching.server_timeout = 600
+    settings.watching.client_timeout = 660
     settings.watching.chunk_size = 250
-    settings.queueing.idle_timeout = 0.5  # an idle worker holds its object's whole body
+    settings.queueing.idle_timeout = 0.5  # An idle worker holds its object's whole body.
     for selector in _CHILDREN:
-        # On the server: a handler's own filter would still stream every pod in the cluster.
+        # The server filters, because a handler's own filter would still stream every pod in the cluster.
         settings.watching.label_selectors[selector] = UID_LABEL
     return settings
 

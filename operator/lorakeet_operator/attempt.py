@@ -1,30 +1,26 @@
-"""Reads one Job and its pods: whether it has ended and how, or what it is waiting for."""
+"""This module reads one attempt, which is a Job and its pods, to tell whether it has ended and how."""
 
 import re
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Literal
 
 from lorakeet.base import Json
 from lorakeet.errors import Reason
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, REPORT_PREFIX, Report
-from lorakeet_operator.manifests import CONTAINER, STAGE_LABEL
-
-_STUCK_CONTAINER = {
-    "ErrImagePull": "ImagePullFailed",
-    "ImagePullBackOff": "ImagePullFailed",
-    "ErrImageNeverPull": "ImagePullFailed",
-    "InvalidImageName": "ImagePullFailed",
-    "CreateContainerConfigError": "MissingConfiguration",
-    "CreateContainerError": "ContainerNotCreated",
-}
+from lorakeet_operator.names import CONTAINER, STAGE_LABEL
+from lorakeet_operator.stages import STAGES
 
 
 @dataclass(frozen=True)
 class Ending:
-    # A failure is final, a crash counts against maxRetries, and an interruption is free. A mishap, such as a broken
-    # connection between ranks, is usually an interruption, and is a crash once it keeps coming with no progress.
-    kind: Literal["success", "failure", "crash", "interruption", "mishap"]
+    """An ending says how an attempt ended.
+
+    A failure is final, a crash counts against `maxRetries`, and an interruption is free. A transient failure, such as a
+    broken connection between ranks, is free too, and counts as a crash once it keeps coming with no progress.
+    """
+
+    kind: Literal["success", "failure", "crash", "interruption", "transient"]
     message: str = ""
     reason: Reason | None = None
     report: Report | None = None
@@ -33,6 +29,15 @@ class Ending:
 def condition(resource: Json, kind: str, status: str = "True") -> Json | None:
     conditions = resource.get("status", {}).get("conditions") or []
     return next((item for item in conditions if item["type"] == kind and item["status"] == status), None)
+
+
+def annotation(resource: Json, key: str) -> str | None:
+    return resource["metadata"].get("annotations", {}).get(key)
+
+
+def is_ending(job: Json) -> bool:
+    """Returns whether the Job's outcome is decided, so that it makes no more pods."""
+    return any(condition(job, kind) for kind in ("FailureTarget", "SuccessCriteriaMet", "Failed", "Complete"))
 
 
 def container_state(pod: Json, state: str) -> Json:
@@ -45,7 +50,7 @@ def has_ended(pod: Json) -> bool:
 
 
 def has_started(pod: Json) -> bool:
-    """Also in the moment between its container's end and its own."""
+    """Returns whether the pod has started. That also holds between its container's end and its own."""
     return has_ended(pod) or bool(container_state(pod, "running") or container_state(pod, "terminated"))
 
 
@@ -55,7 +60,7 @@ def running_since(pod: Json) -> datetime | None:
 
 
 def is_first(pod: Json) -> bool:
-    """The pod with the first rank, which alone reports progress and results."""
+    """Returns whether the pod has the first rank, whose reports alone carry progress and results."""
     return pod["metadata"].get("annotations", {}).get("batch.kubernetes.io/job-completion-index", "0") == "0"
 
 
@@ -68,13 +73,13 @@ def job_uid_of(pod: Json) -> str | None:
 
 
 def ending(job: Json, pods: list[Json], last_report: Report | None) -> Ending | None:
-    """None until the Job and all its pods have ended."""
+    """Returns how the attempt ended, or None until the Job and all its pods have ended."""
     failed = condition(job, "Failed")
     if not (failed or condition(job, "Complete")) or not all(map(has_ended, pods)):
         return None
     stage = job["metadata"]["labels"][STAGE_LABEL]
     report = next((outcome for pod in pods if is_first(pod) and (outcome := outcome_of(pod))), last_report)
-    if report and _is_result(stage, report, bool(failed)):
+    if report and STAGES[stage].is_result(report, bool(failed)):
         return Ending("success", report=report)
     if not failed:
         if any(map(is_first, pods)):
@@ -86,7 +91,7 @@ def ending(job: Json, pods: list[Json], last_report: Report | None) -> Ending | 
         if outcome and outcome.failure:
             return Ending("failure", outcome.message or "", outcome.failure, report)
     if any(container_state(pod, "terminated").get("reason") == "OOMKilled" for pod in pods):
-        field = "resources.memory" if stage == "train" else "helperPods.memory"
+        field = STAGES[stage].memory_field
         message = f"the {stage} pod was killed for using too much host memory (OOMKilled); raise {field}"
         return Ending("failure", message, Reason.OUT_OF_MEMORY, report)
     disruption = next((found for pod in pods if (found := condition(pod, "DisruptionTarget"))), None)
@@ -98,20 +103,14 @@ def ending(job: Json, pods: list[Json], last_report: Report | None) -> Ending | 
         cause = (disruption or {}).get("message") or "evicted or preempted"
         # The kubelet's own evictions are for a full disk or memory, which this very pod may cause each time.
         pressure = any(pod["status"].get("reason") == "Evicted" for pod in pods)
-        return Ending("mishap" if pressure else "interruption", f"the pod was disrupted: {cause}", report=report)
+        return Ending("transient" if pressure else "interruption", f"the pod was disrupted: {cause}", report=report)
     if crashed or (rule and rule[1] == "2" and not killed_on_removal):
-        return Ending("crash", _last_words(crashed[0]) if crashed else failed["message"], report=report)
+        return Ending("crash", _crash_message(crashed[0]) if crashed else failed["message"], report=report)
     refused = next((pod["status"]["message"] for pod in pods if pod["status"].get("message")), None)
     said = next((outcome.message for outcome in map(outcome_of, pods) if outcome and outcome.message), None)
     codes = {container_state(pod, "terminated").get("exitCode") for pod in pods}
-    kind: Literal["mishap", "interruption"] = "mishap" if EXIT_PEER_LOST in codes else "interruption"
+    kind: Literal["transient", "interruption"] = "transient" if EXIT_PEER_LOST in codes else "interruption"
     return Ending(kind, said or refused or "the pod was stopped", report=report)
-
-
-def _is_result(stage: str, report: Report, failed: bool) -> bool:
-    if stage == "export":
-        return bool(report.exported)
-    return bool(report.adapter_sha256 or (not failed and stage == "check" and report.run_hash and report.footprint))
 
 
 def _crashed(pod: Json) -> bool:
@@ -119,48 +118,9 @@ def _crashed(pod: Json) -> bool:
     return code not in (0, EXIT_INTERRUPTED, EXIT_PEER_LOST) and "deletionTimestamp" not in pod["metadata"]
 
 
-def _last_words(pod: Json) -> str:
+def _crash_message(pod: Json) -> str:
     if (outcome := outcome_of(pod)) and outcome.message:
         return outcome.message
     state = container_state(pod, "terminated")
     lines = [line for line in state.get("message", "").splitlines() if not line.startswith(REPORT_PREFIX)]
     return "\n".join([f"exit code {state['exitCode']}", *lines[-12:]])
-
-
-def overdue_at(pod: Json) -> datetime | None:
-    """When a pod that was told to stop should long have gone. The deletion time includes the grace period."""
-    deleted = pod["metadata"].get("deletionTimestamp")
-    return datetime.fromisoformat(deleted) + timedelta(seconds=60) if deleted and not has_ended(pod) else None
-
-
-def obstacle(job: Json, pods: list[Json], warning: Json | None) -> tuple[str, str] | None:
-    """A reason and a message, if something keeps the pods from starting. `warning` is the newest warning Event."""
-    if job["spec"].get("suspend"):
-        queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
-        waits_for = f"admission by the Kueue queue {queue}" if queue else "whatever suspended it"
-        return "Queued", f"Job {job['metadata']['name']} is waiting for {waits_for}"
-    for pod in pods:
-        if unscheduled := condition(pod, "PodScheduled", "False"):
-            message = unscheduled.get("message", "")
-            if re.search(r"persistentvolumeclaim .* not found", message):
-                return (
-                    "MissingConfiguration",
-                    f"{message.partition(' preemption:')[0]} Create the claim in this namespace.",
-                )
-            return unscheduled.get("reason", "Unschedulable"), message
-        waiting = container_state(pod, "waiting")
-        if reason := _STUCK_CONTAINER.get(waiting.get("reason", "")):
-            if reason == "ImagePullFailed":
-                # Not the kubelet's text, which alternates between two forms at each try.
-                image = pod["status"]["containerStatuses"][0]["image"]
-                return reason, f"cannot pull the image {image}; check its name, and pod.imagePullSecrets"
-            return reason, waiting.get("message", "")
-    if not warning:
-        return None
-    # Each try has a new pod name, which would rewrite the status.
-    message = re.sub(r'^Error creating: pods "[^"]*" is ', "the pod is ", warning.get("message", ""))
-    if "violates PodSecurity" in message:
-        return "PodSecurityViolation", message
-    if re.search(r"(exceeded|failed) quota", message):
-        return "QuotaExceeded", message
-    return ("MissingConfiguration" if "not found" in message else warning.get("reason", "PodNotStarted")), message

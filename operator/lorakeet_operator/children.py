@@ -1,4 +1,4 @@
-"""Finds things among a FineTuneJob's Jobs and pods.
+"""This module finds things among a FineTuneJob's Jobs and pods.
 
 Each stage's Jobs are numbered. `ledger.settled` counts those whose ending is in the status, and the next number is the
 stage's one open Job. Its name follows from the number, so creating it twice is harmless, and a pass may die anywhere.
@@ -10,18 +10,20 @@ from lorakeet.base import Json
 from lorakeet.reports import Stage
 from lorakeet.status import Ledger
 from lorakeet_operator import attempt
-from lorakeet_operator.manifests import STAGE_LABEL, job_name
+from lorakeet_operator.names import STAGE_LABEL, job_name
 
 
 @dataclass(frozen=True)
 class Children:
+    """The children are the Jobs and pods of one FineTuneJob."""
+
     owner_metadata: Json
     jobs: list[Json]
     pods: list[Json]
     ledger: Ledger
 
     def name(self, stage: Stage, back: int = 0) -> str:
-        """Of the open Job, or of one before it."""
+        """Returns the name of the stage's open Job, or of the one that came `back` Jobs before it."""
         number = self.ledger.settled.get(stage, 0) + 1 - back
         return job_name(self.owner_metadata["name"], self.owner_metadata["uid"], stage, number)
 
@@ -36,7 +38,7 @@ class Children:
         return [pod for pod in self.pods if pod["metadata"]["labels"].get(STAGE_LABEL) == stage]
 
     def live(self, stage: Stage) -> list[Json]:
-        """The stage's Jobs and pods that have not ended, whether or not they are the open one's."""
+        """Returns the stage's Jobs and pods that have not ended, whether or not they are the open one's."""
         jobs = [job for job in self.jobs if not any(attempt.condition(job, end) for end in ("Complete", "Failed"))]
         pods = [pod for pod in self.pods if not attempt.has_ended(pod)]
         return [item for item in jobs + pods if item["metadata"]["labels"].get(STAGE_LABEL) == stage]

@@ -1,4 +1,4 @@
-"""The operator's calls to the API server, as plain JSON."""
+"""This module makes the operator's calls to the API server."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from kubernetes.aio.client import ApiClient
 from lorakeet.base import Json
 from lorakeet.job import GROUP, KIND, PLURAL, VERSION
 from lorakeet.status import utc_now
-from lorakeet_operator.manifests import CONTAINER
+from lorakeet_operator.names import CONTAINER
 
 _ROOTS = {PLURAL: f"/apis/{GROUP}/{VERSION}", "jobs": "/apis/batch/v1"}
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
@@ -28,7 +28,7 @@ def _path(plural: str, namespace: str | None, *rest: str) -> str:
 
 
 class Cluster:
-    """Not the client's generated classes, whose models would be built and thrown away on each call."""
+    """This client speaks plain JSON. The generated classes would build and throw away models on each call."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -71,7 +71,7 @@ class Cluster:
         return json.loads(await self._call("GET", _path(plural, namespace), None, accept, **selectors))["items"] or []
 
     async def create(self, manifest: Json) -> None:
-        """Strictly, so that a misspelt key in the user's pod settings is refused instead of dropped."""
+        """Creates an object unless it exists. Validation is strict, so a misspelt key is refused and not dropped."""
         path = _path(f"{manifest['kind'].lower()}s", manifest["metadata"]["namespace"])
         try:
             await self._call("POST", path, manifest, fieldValidation="Strict")
@@ -80,7 +80,7 @@ class Cluster:
                 raise
 
     async def delete_job(self, job: Json) -> None:
-        """In the foreground: the Job stays until its pods have saved and gone."""
+        """Deletes a Job in the foreground, so that it stays until its pods have saved and gone."""
         metadata = job["metadata"]
         options = {"propagationPolicy": "Foreground", "preconditions": {"uid": metadata["uid"]}}
         try:
@@ -90,13 +90,13 @@ class Cluster:
                 raise
 
     async def write_status(self, resource: Json, status: Json) -> None:
-        """Refused if the resource has changed since it was read."""
+        """Replaces the status. The server refuses if the resource has changed since it was read."""
         metadata = resource["metadata"]
         path = _path(PLURAL, metadata["namespace"], metadata["name"], "status")
         await self._call("PUT", path, resource | {"status": status})
 
     async def log_tail(self, pod: Json) -> str:
-        # By lines: `sinceSeconds` reads the whole log, and `limitBytes` cuts off the newest end.
+        # The tail is taken by lines, as `sinceSeconds` reads the whole log and `limitBytes` cuts off the newest end.
         path = _path("pods", pod["metadata"]["namespace"], pod["metadata"]["name"], "log")
         content = await self._call("GET", path, container=CONTAINER, tailLines=20, limitBytes=1 << 18)
         return content.decode(errors="replace")
@@ -110,7 +110,8 @@ class Cluster:
         return newest and {"reason": newest.get("reason", ""), "message": newest.get("message", "")}
 
     async def post_event(self, resource: Json, kind: str, reason: str, message: str) -> None:
-        metadata, now = resource["metadata"], utc_now().isoformat()
+        metadata = resource["metadata"]
+        now = utc_now().isoformat()
         about = {key: metadata[key] for key in ("name", "namespace", "uid")}
         event = {
             "apiVersion": "v1",

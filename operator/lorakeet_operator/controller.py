@@ -1,4 +1,4 @@
-"""Carries out what `reconcile` decides."""
+"""The controller carries out what `reconcile` decides."""
 
 import asyncio
 import logging
@@ -10,8 +10,8 @@ from lorakeet.status import utc_now
 from lorakeet_operator import attempt
 from lorakeet_operator.cache import Cache, trimmed
 from lorakeet_operator.cluster import ApiError, Cluster
-from lorakeet_operator.manifests import UID_LABEL
 from lorakeet_operator.metrics import Metrics
+from lorakeet_operator.names import UID_LABEL
 from lorakeet_operator.poller import Poller
 from lorakeet_operator.reconcile import Decision, Observed, reconcile, stored_status
 from lorakeet_operator.settings import Settings
@@ -24,7 +24,9 @@ _WORKERS = 16
 
 class Controller:
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
-        self._cluster, self._settings, self.cache = cluster, settings, Cache()
+        self._cluster = cluster
+        self._settings = settings
+        self.cache = Cache()
         self.metrics = Metrics(self.cache)
         self._queue = WorkQueue(self._measured)
         self._poller = Poller(cluster, self.cache, self._queue.add)
@@ -33,14 +35,15 @@ class Controller:
         await asyncio.gather(self._poller.run(), *(self._queue.work() for _ in range(_WORKERS)))
 
     def notice(self, plural: str, resource: Json, deleted: bool) -> None:
-        family = self.cache.put(plural, resource)
+        """Takes a change from a watch into the cache, and queues a pass over the FineTuneJob that it concerns."""
+        entry = self.cache.put(plural, resource)
         # An evicted pod takes its termination message with it, and this may be the only sight of it.
         outcome = attempt.outcome_of(resource) if plural == "pods" and attempt.is_first(resource) else None
-        if outcome and (job_uid := attempt.job_uid_of(resource)) in family.objects["jobs"]:
-            family.reports[job_uid] = outcome
+        if outcome and (job_uid := attempt.job_uid_of(resource)) in entry.objects["jobs"]:
+            entry.reports[job_uid] = outcome
         if deleted:
             self.cache.remove(plural, resource)
-        for uid, owner in family.objects[PLURAL].items():
+        for uid, owner in entry.objects[PLURAL].items():
             # What a user has just applied goes before the echoes of the operator's own work.
             self._queue.add(
                 uid, urgent=owner.get("status", {}).get("observedGeneration") != owner["metadata"]["generation"]
@@ -51,35 +54,38 @@ class Controller:
             await self._handle(uid)
 
     async def _handle(self, uid: str) -> None:
-        family = self.cache.families.get(uid)
-        if not family or uid not in family.objects[PLURAL]:
+        entry = self.cache.entries.get(uid)
+        if not entry or uid not in entry.objects[PLURAL]:
             return
-        jobs, pods = (list(family.objects[plural].values()) for plural in ("jobs", "pods"))
-        observed = Observed(family.objects[PLURAL][uid], jobs, pods, utc_now(), family.reports, family.warnings)
+        jobs = list(entry.objects["jobs"].values())
+        pods = list(entry.objects["pods"].values())
+        observed = Observed(entry.objects[PLURAL][uid], jobs, pods, utc_now(), entry.reports, entry.warnings)
         decision = reconcile(observed, self._settings)
         try:
-            if _needs_certainty(observed, decision):
+            if _needs_fresh_read(observed, decision):
                 observed = await self._read_afresh(observed)
                 decision = reconcile(observed, self._settings)
             await self._apply(observed, decision)
         except ApiError as error:
             if error.code not in (404, 409):
                 raise
-            self._queue.add_later(uid, 1)  # it has changed or gone, and a watch is about to say so
+            self._queue.add_later(uid, 1)  # The job has changed or gone, and a watch is about to say so.
 
     async def _read_afresh(self, observed: Observed) -> Observed:
         metadata = observed.resource["metadata"]
-        namespace, selector = metadata["namespace"], f"{UID_LABEL}={metadata['uid']}"
+        namespace = metadata["namespace"]
+        selector = f"{UID_LABEL}={metadata['uid']}"
         resource = await self._cluster.get(PLURAL, namespace, metadata["name"])
         if resource["metadata"]["uid"] != metadata["uid"]:
             raise ApiError(404, "recreated")
-        # Jobs before pods: a Job that has ended is then never seen beside older states of its pods.
+        # Jobs are read first, so that one that has ended is never seen beside older states of its pods.
         jobs = [trimmed("jobs", job) for job in await self._cluster.items("jobs", namespace, labelSelector=selector)]
         pods = [trimmed("pods", pod) for pod in await self._cluster.items("pods", namespace, labelSelector=selector)]
         return replace(observed, resource=trimmed(PLURAL, resource), jobs=jobs, pods=pods, now=utc_now())
 
     async def _apply(self, observed: Observed, decision: Decision) -> None:
-        resource, metadata = observed.resource, observed.resource["metadata"]
+        resource = observed.resource
+        metadata = resource["metadata"]
         for job in decision.delete:
             await self._cluster.delete_job(job)
         try:
@@ -94,19 +100,20 @@ class Controller:
         for event in decision.events:
             log.info("%s/%s: %s: %r", metadata["namespace"], metadata["name"], event.reason, event.message)
             await self._cluster.post_event(resource, event.type, event.reason, event.message)
-        self._poller.want(metadata["uid"], decision.follow, decision.suspect)
+        self._poller.want(metadata["uid"], decision.poll_log_of, decision.poll_events_of)
         if decision.wake_at:
             self._queue.add_later(metadata["uid"], (decision.wake_at - utc_now()).total_seconds())
 
 
-def _needs_certainty(observed: Observed, decision: Decision) -> bool:
-    """The watches lag, each by its own amount, and after a start one may know a pod before another knows its Job.
+def _needs_fresh_read(observed: Observed, decision: Decision) -> bool:
+    """Returns whether the decision is too weighty to rest on the cache.
 
-    That is fine for reporting progress, and not for acting on a job or announcing that its state has changed.
+    The watches lag, each by its own amount, and after a start one may know a pod before another knows its Job.
+    That is fine for showing progress, and not for acting on a job or announcing that its state has changed.
     """
     stored = stored_status(observed.resource).ledger
     if not stored and not observed.jobs:
-        return False  # the first check, which is harmless to ask for twice
+        return False  # This is the first check, which is harmless to ask for twice.
     ledger = decision.status.ledger
     assert ledger
     counted = (stored.settled, stored.running_seconds, stored.gpu_seconds) if stored else None

@@ -1,4 +1,4 @@
-"""Lays a job's pod settings over the cluster's."""
+"""This module lays a job's pod settings over the cluster's."""
 
 from typing import Any
 
@@ -13,7 +13,8 @@ _MERGED = {"labels", "annotations", "nodeSelector", "securityContext"}
 def with_defaults(spec: Spec, defaults: JobDefaults) -> Spec:
     changes = {}
     for section in ("pod", "helper_pods"):
-        own, usual = getattr(spec, section), getattr(defaults, section).dump(exclude_unset=True)
+        own = getattr(spec, section)
+        usual = getattr(defaults, section).dump(exclude_unset=True)
         given = {name: _combined(name, usual.get(name), value) for name, value in own.dump(exclude_unset=True).items()}
         changes[section] = type(own).model_validate(usual | given)
     return spec.model_copy(update=changes)

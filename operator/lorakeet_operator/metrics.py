@@ -1,4 +1,4 @@
-"""Prometheus metrics. Those about jobs are read from their statuses at each scrape, so a restart loses nothing."""
+"""This module serves Prometheus metrics. Those about jobs are read from their statuses, so a restart loses nothing."""
 
 from collections import Counter as Tally
 from collections.abc import AsyncIterator, Iterator
@@ -16,7 +16,7 @@ from lorakeet.status import Ledger, Phase, utc_now
 from lorakeet_operator.cache import Cache
 from lorakeet_operator.reconcile import stored_status
 
-# Not `job`, which Prometheus gives to the target.
+# The label is not `job`, because Prometheus gives that one to the target.
 _LABELS = ["namespace", "name"]
 _PROGRESS = {
     "step": "Optimizer steps done.",
@@ -40,7 +40,8 @@ class _Jobs(Collector):
         restarts = CounterMetricFamily("lorakeet_job_restarts", "Stages started again.", labels=_LABELS)
         phases: Tally[str] = Tally()
         for resource in self._cache.all(PLURAL).values():
-            status, labels = stored_status(resource), [resource["metadata"][label] for label in _LABELS]
+            status = stored_status(resource)
+            labels = [resource["metadata"][label] for label in _LABELS]
             phases[status.phase or "Checking"] += 1
             ledger = status.ledger or Ledger()
             held = max((utc_now() - ledger.gpus_since).total_seconds(), 0) if ledger.gpus_since else 0
@@ -58,7 +59,8 @@ class _Jobs(Collector):
 
 class Metrics:
     def __init__(self, cache: Cache) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         self.errors = Counter("lorakeet_reconcile_errors", "Passes over a job that failed.", registry=registry)
         self.seconds = Histogram("lorakeet_reconcile_seconds", "How long a pass over a job took.", registry=registry)
         ProcessCollector(registry=registry)
@@ -66,7 +68,7 @@ class Metrics:
 
     @asynccontextmanager
     async def served(self, host: str, port: int | None) -> AsyncIterator[None]:
-        """On the event loop, which alone touches the cache."""
+        """Serves `/metrics` while the context lasts. It runs on the event loop, which alone touches the cache."""
         application = web.Application()
         application.router.add_get("/metrics", make_aiohttp_handler(self.registry))
         runner = web.AppRunner(application, access_log=None)

@@ -1,4 +1,4 @@
-"""The operator's own configuration, which the chart passes as JSON in one environment variable."""
+"""These are the operator's own settings, which the chart passes as JSON in one environment variable."""
 
 from pydantic import Field
 
@@ -19,7 +19,7 @@ class Settings(Model):
     cpu_image: str
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: list[Json] = Field(default=[])
-    namespaces: list[str] = Field(default=[])  # none means all
+    namespaces: list[str] = Field(default=[])  # An empty list means all namespaces.
     job_defaults: JobDefaults = JobDefaults()
     model_cache_claim: str = ""
     health_host: str = "127.0.0.1"

@@ -1,4 +1,4 @@
-"""A queue of keys in which each waits at most once, and is never worked on twice at a time."""
+"""This module has a queue in which each key waits at most once, and is never worked on twice at a time."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ class WorkQueue:
         self._ready.put_nowait((not urgent, self._added, key))
 
     def add_later(self, key: str, seconds: float) -> None:
-        """Until the key's next turn, which sets whatever timer it still needs."""
+        """Adds the key after a delay. Its next turn cancels the timer, and sets a new one if it still needs one."""
         self._timers[key] = asyncio.get_running_loop().call_later(seconds, self.add, key)
 
     async def work(self) -> None:
@@ -42,7 +42,7 @@ class WorkQueue:
             try:
                 await self._handle(key)
                 self._failures.pop(key, None)
-            except Exception:  # one job's trouble must not reach the others
+            except Exception:  # An error in one job must not reach the others.
                 self._failures[key] += 1
                 log.exception("could not handle %s; trying again", key)
                 self.add_later(key, 2 ** min(self._failures[key] - 1, 6))

@@ -1,0 +1,57 @@
+"""This module holds a FineTuneJob as one pass sees it, and computes the hashes that identify its work."""
+
+from dataclasses import dataclass
+
+from lorakeet.base import digest
+from lorakeet.job import FineTuneJob, Spec
+from lorakeet.reports import Stage
+from lorakeet.status import Ledger, Status
+
+
+@dataclass(frozen=True)
+class Owner:
+    """An owner is a valid FineTuneJob, together with the status that the pass is bringing up to date."""
+
+    job: FineTuneJob
+    uid: str
+    labels: dict[str, str]
+    status: Status
+
+    @property
+    def spec(self) -> Spec:
+        return self.job.spec
+
+    @property
+    def ledger(self) -> Ledger:
+        assert self.status.ledger
+        return self.status.ledger
+
+    @property
+    def queue_labels(self) -> dict[str, str]:
+        """Returns the labels that go on to the training Job. With a GitOps tool's labels, that tool would prune it."""
+        return {key: value for key, value in self.labels.items() if key.startswith("kueue.x-k8s.io/")}
+
+    @property
+    def stage(self) -> Stage:
+        """Returns the first stage that the current request has not passed, or else the last stage."""
+        if self.ledger.checked != self.ledger.request:
+            return "check"
+        return "train" if self.ledger.finished != self.ledger.request else "export"
+
+    @property
+    def saved_step(self) -> int:
+        return self.status.checkpoint.step if self.status.checkpoint else 0
+
+    def request_key(self) -> str:
+        """Returns a hash of what is asked for: the recipe, the output and the `requestedAt` annotation."""
+        return digest([self.spec.recipe(), self.spec.output.uri, self.status.last_handled_requested_at])[:16]
+
+    def run_key(self) -> str:
+        """Returns a hash of the run that the last successful check named."""
+        return digest([self.status.run_id, self.ledger.output_uri])[:16]
+
+    def export_keys(self) -> list[str]:
+        """Returns a hash for each export that the spec asks for."""
+        output = self.spec.output
+        wanted = [["merge"]] * output.merges + [[target.uri, target.content] for target in output.publish]
+        return [digest([self.ledger.request, self.run_key(), *item])[:16] for item in wanted]

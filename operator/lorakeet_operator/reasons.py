@@ -1,0 +1,39 @@
+"""These are the reasons that the operator gives in conditions and Events. A failure's are in `lorakeet.Reason`."""
+
+from typing import Final
+
+# With these reasons, the job is going as planned.
+CHECKING: Final = "Checking"
+STARTING: Final = "Starting"
+QUEUED: Final = "Queued"
+TRAINING: Final = "Training"
+EXPORTING: Final = "Exporting"
+STOPPING: Final = "Stopping"
+SUSPENDED: Final = "Suspended"
+PAUSED: Final = "Paused"
+TRAINED: Final = "Trained"
+REUSED: Final = "Reused"
+EXPORTED: Final = "Exported"
+
+# With these reasons, something keeps the pods from starting.
+BACKING_OFF: Final = "BackingOff"
+CONTAINER_NOT_CREATED: Final = "ContainerNotCreated"
+IMAGE_PULL_FAILED: Final = "ImagePullFailed"
+JOB_REFUSED: Final = "JobRefused"
+MISSING_CONFIGURATION: Final = "MissingConfiguration"
+NODE_LOST: Final = "NodeLost"
+POD_NOT_STARTED: Final = "PodNotStarted"
+POD_SECURITY_VIOLATION: Final = "PodSecurityViolation"
+QUOTA_EXCEEDED: Final = "QuotaExceeded"
+UNSCHEDULABLE: Final = "Unschedulable"
+
+# These Events say that an attempt has ended and that another follows.
+CRASHED: Final = "Crashed"
+INTERRUPTED: Final = "Interrupted"
+
+_NORMAL = {CHECKING, STARTING, QUEUED, TRAINING, EXPORTING, STOPPING, SUSPENDED, PAUSED, TRAINED, REUSED, EXPORTED}
+
+
+def event_type(reason: str) -> str:
+    """Returns the type of the Event that announces a reason."""
+    return "Normal" if reason in _NORMAL else "Warning"

@@ -1,0 +1,164 @@
+"""This module has the table of stages, whose rows say how the check, the training and the export differ."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lorakeet.base import Json, as_quantity, digest
+from lorakeet.job import Spec
+from lorakeet.memory import MERGED_SHARD_BYTES
+from lorakeet.recipe import Pretrained
+from lorakeet.reports import Report, Stage
+from lorakeet.status import Phase
+from lorakeet_operator import mounts
+from lorakeet_operator.mounts import Access
+from lorakeet_operator.owner import Owner
+from lorakeet_operator.settings import Settings
+
+
+@dataclass(frozen=True)
+class StageDefinition:
+    """A definition is one row of the table."""
+
+    waiting_phase: Phase
+    """The job is in this phase until the stage's pods run."""
+    subject: Callable[[Owner], str]
+    """It returns a hash of what the stage works on. A Job's result counts only while its subject is current."""
+    replacing_fields: Callable[[Owner], list[Json]]
+    """It returns the settings whose change replaces the stage's Job."""
+    access: Callable[[Spec], Access]
+    """It returns the storage that the stage's pods write and read."""
+    resources: Callable[[Spec, Owner, Settings], Json]
+    """It returns the container's requests and limits, from a spec that has the cluster's defaults laid under it."""
+    memory_field: str
+    """The user raises this field when a pod is killed for its memory."""
+    is_result: Callable[[Report, bool], bool]
+    """It tells from a last report, and from whether the Job failed, if the stage's work is done."""
+    record_success: Callable[[Owner, Report], None]
+    """It writes the stage's success into the status."""
+
+    def job_key(self, owner: Owner) -> str:
+        """Returns the hash whose change replaces the Job. It leaves out defaults and settings, which upgrades alter."""
+        secrets = mounts.secrets(self.access(owner.spec))
+        return digest([self.subject(owner), *self.replacing_fields(owner), *secrets])[:16]
+
+
+def _helper_fields(owner: Owner) -> list[Json]:
+    pods = owner.spec.dump(include={"pod", "helper_pods"}, exclude_defaults=True)
+    exports = owner.spec.output.dump(include={"merge", "publish"}, exclude_defaults=True)
+    return [pods, exports] if exports else [pods]
+
+
+def _training_fields(owner: Owner) -> list[Json]:
+    fields = {"resources", "runtime", "checkpoint", "tracking", "pod", "pause_at_step"}
+    return [owner.spec.dump(include=fields, exclude_defaults=True), owner.queue_labels]
+
+
+def _check_access(spec: Spec) -> Access:
+    return Access(writes=[spec.output, *spec.output.publish], reads=spec.inputs())
+
+
+def _training_access(spec: Spec) -> Access:
+    # Training reads stored tokens, so it gets neither the data's claims nor its Secrets.
+    return Access(writes=[spec.output], reads=[source for source in spec.inputs() if isinstance(source, Pretrained)])
+
+
+def _export_access(spec: Spec) -> Access:
+    return Access(writes=[spec.output, *spec.output.publish], reads=[spec.model] if spec.output.merges else [])
+
+
+def _requirements(cpu: str, stated_memory: str | None, usual_memory: str) -> Json:
+    """Returns requests and limits. Memory has a limit only where the user states an amount."""
+    limits = {"memory": stated_memory} if stated_memory else {}
+    return {"requests": {"cpu": cpu, "memory": stated_memory or usual_memory}, "limits": limits}
+
+
+def _helper_resources(spec: Spec, usual_memory: str = "1Gi") -> Json:
+    return _requirements(spec.helper_pods.cpu or "500m", spec.helper_pods.memory, usual_memory)
+
+
+def _training_resources(spec: Spec, owner: Owner, settings: Settings) -> Json:
+    asked = spec.resources
+    estimate = owner.status.estimate
+    resources = _requirements(asked.cpu or "1", asked.memory, estimate.host_memory if estimate else "1Gi")
+    # Without this request, a node with too small a disk would evict the pod during each download.
+    if scratch := mounts.scratch_bytes(spec, owner.ledger.footprint, settings.model_cache_claim):
+        resources["requests"]["ephemeral-storage"] = as_quantity(scratch)
+    if asked.gpus:
+        resources["limits"][asked.gpu_resource_name] = str(asked.gpus)
+    return resources
+
+
+def _export_resources(spec: Spec, owner: Owner, _: Settings) -> Json:
+    footprint = owner.ledger.footprint
+    if not (spec.output.merges and footprint):
+        return _helper_resources(spec)
+    # A merge holds a shard, the tensor that comes after it, and the adapter.
+    return _helper_resources(spec, as_quantity(2**30 + min(2 * footprint.download, 2.5 * MERGED_SHARD_BYTES)))
+
+
+def _is_check_result(report: Report, failed: bool) -> bool:
+    return bool(report.adapter_sha256 or (not failed and report.run_hash and report.footprint))
+
+
+def _record_check(owner: Owner, report: Report) -> None:
+    ledger = owner.ledger
+    status = owner.status
+    earlier_run = owner.run_key()
+    progress = status.progress
+    checkpoint = status.checkpoint
+    ledger.checked = ledger.request
+    ledger.output_uri = owner.spec.output.uri
+    ledger.footprint = report.footprint
+    ledger.finished = ledger.request if report.adapter_sha256 else None
+    ledger.exported = []
+    status.progress = None
+    status.checkpoint = None
+    report.record(status, owner.job.metadata.name, owner.spec.output.uri)
+    if not ledger.finished and earlier_run == owner.run_key():
+        # The check has named the same run again, so its progress still holds.
+        status.progress = progress
+        status.checkpoint = checkpoint
+
+
+def _record_training(owner: Owner, _: Report) -> None:
+    owner.ledger.finished = owner.ledger.checked
+
+
+def _record_export(owner: Owner, _: Report) -> None:
+    owner.ledger.exported = owner.export_keys()
+    # One request may have several exports, and each gets all the retries.
+    owner.ledger.crashes = owner.ledger.crashes | {"export": 0}
+
+
+STAGES: dict[Stage, StageDefinition] = {
+    "check": StageDefinition(
+        waiting_phase="Checking",
+        subject=lambda owner: owner.ledger.request or "",
+        replacing_fields=_helper_fields,
+        access=_check_access,
+        resources=lambda spec, _owner, _settings: _helper_resources(spec),
+        memory_field="helperPods.memory",
+        is_result=_is_check_result,
+        record_success=_record_check,
+    ),
+    "train": StageDefinition(
+        waiting_phase="Pending",
+        subject=Owner.run_key,
+        replacing_fields=_training_fields,
+        access=_training_access,
+        resources=_training_resources,
+        memory_field="resources.memory",
+        is_result=lambda report, _failed: bool(report.adapter_sha256),
+        record_success=_record_training,
+    ),
+    "export": StageDefinition(
+        waiting_phase="Exporting",
+        subject=lambda owner: digest(owner.export_keys())[:16],
+        replacing_fields=_helper_fields,
+        access=_export_access,
+        resources=_export_resources,
+        memory_field="helperPods.memory",
+        is_result=lambda report, _failed: bool(report.exported),
+        record_success=_record_export,
+    ),
+}
