@@ -1,4 +1,4 @@
-"""The FineTuneJob API: the one source of the CRD, the JSON schema and the field reference."""
+"""This package defines the FineTuneJob API. The CRD, the JSON schema and the field reference are generated from it."""
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import FineTuneJob, Spec

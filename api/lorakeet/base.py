@@ -1,4 +1,4 @@
-"""What all API models share."""
+"""This module has the base classes and the field types that all API models share."""
 
 import difflib
 import hashlib
@@ -14,13 +14,14 @@ from pydantic.alias_generators import to_camel
 Json = dict[str, Any]
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
+    """Returns the SHA-256 of a value's JSON, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A constraint between fields, stated twice: in CEL for the API server and in Python for everything else."""
+    """A rule constrains several fields. It is stated in CEL for the API server, and in Python for everything else."""
 
     cel: str
     holds: Callable[[Any], object]
@@ -28,7 +29,9 @@ class Rule:
 
 
 def exclusive(first: str, second: str) -> Rule:
-    one, other = to_camel(first), to_camel(second)
+    """Returns the rule that at most one of two fields is set."""
+    one = to_camel(first)
+    other = to_camel(second)
     return Rule(
         f"!(has(self.{one}) && has(self.{other}))",
         lambda model: not {first, second} <= model.model_fields_set,
@@ -37,7 +40,10 @@ def exclusive(first: str, second: str) -> Rule:
 
 
 class Model(BaseModel):
-    """camelCase on the wire, snake_case in Python. Ignores unknown keys, which a newer version may have written."""
+    """A model has camelCase keys in JSON and snake_case ones in Python.
+
+    It ignores unknown keys, which a newer version may have written.
+    """
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -49,11 +55,12 @@ class Model(BaseModel):
     )
 
     def dump(self, **options: Any) -> Json:
+        """Returns the model as JSON data, without the fields that are None."""
         return self.model_dump(mode="json", by_alias=True, exclude_none=True, **options)
 
 
 class SpecModel(Model):
-    """A part of what the user writes: a key that means nothing is an error, and null means unset."""
+    """A spec model is a part of what the user writes. An unknown key is an error, and null means unset."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
     rules: ClassVar[tuple[Rule, ...]] = ()
@@ -92,6 +99,7 @@ def _quantity_text(value: Any) -> Any:
 
 
 def quantity_value(quantity: str) -> float:
+    """Returns the number that a Kubernetes quantity such as `500m` or `16Gi` stands for."""
     number = quantity.rstrip("mkKMGTPi")
     suffix = quantity[len(number) :]
     power = -1 if suffix == "m" else " KMGTP".index(suffix[:1].upper() or " ")
@@ -99,7 +107,7 @@ def quantity_value(quantity: str) -> float:
 
 
 def as_quantity(size: float) -> str:
-    """Bytes, rounded up to something that reads well."""
+    """Returns a number of bytes as a Kubernetes quantity, rounded up to whole MiB, or to whole GiB from 10 GiB on."""
     return f"{math.ceil(size / 2**30)}Gi" if size >= 10 * 2**30 else f"{math.ceil(size / 2**20)}Mi"
 
 

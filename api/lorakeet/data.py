@@ -1,4 +1,4 @@
-"""The spec's data fields: where rows come from and which tokens they become."""
+"""These fields of the spec say where rows come from, and which tokens they become."""
 
 from typing import Annotated, Literal
 
@@ -78,7 +78,7 @@ class Dataset(SpecModel):
     secret_ref: SecretRef | None = None
     """`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run."""
     format: Literal["auto", Format] = "auto"
-    """`auto` goes by the file name. `csv` covers TSV too."""
+    """The files' format. `auto` goes by the file name, and `csv` covers TSV too."""
     json_key: Name | None = None
     """The key of a JSON file that holds the rows."""
     subset: Name | None = None
@@ -90,11 +90,11 @@ class Dataset(SpecModel):
     limit: Count | None = None
     """Read only the first rows, counted before validation and hold-out."""
     columns: Columns = Columns()
-    """Your names for the columns, where they are not recognised."""
+    """The names of your columns, where they are not recognised."""
     template: Template | None = None
     """Sandboxed Jinja over a row, which sees each column as a variable."""
     response_marker: Token | None = None
-    """In text rows, the response follows the last occurrence of this string."""
+    """The string that separates prompt and response in text rows. Its last occurrence counts."""
     chat: Literal["auto", "always", "never"] = "auto"
     """Whether to wrap prompt and completion in the chat template; `auto` does if there is one."""
     train_on: Literal["auto", "responses", "lastResponse", "all"] = "auto"
@@ -104,9 +104,9 @@ class Dataset(SpecModel):
     max_completion_length: Count | None = None
     """Keep this many tokens of each answer. An answer that is cut gets no end token."""
     on_too_long: Literal["auto", "truncate", "split", "skip", "fail"] = "auto"
-    """For rows over `training.maxLength`; `auto` splits plain text and truncates the rest."""
+    """What to do with a row over `training.maxLength`. `auto` splits plain text and truncates the rest."""
     on_invalid: Literal["fail", "skip"] = "fail"
-    """For rows that cannot be read."""
+    """What to do with a row that cannot be read."""
 
     rules = (
         Rule(
@@ -126,7 +126,7 @@ class Evaluation(SpecModel):
     datasets: list[Dataset] = Field(default=[], max_length=32)
     """Separate data to evaluate on."""
     every_steps: Count | None = None
-    """Ten times a run when unset. There is always one before the first step and one after the last."""
+    """The steps between evaluations; a tenth of the run when unset. One runs before training, and one after it."""
     keep_best: bool = False
     """Ship the adapter with the lowest evaluation loss instead of the last."""
     patience: Count | None = None

@@ -1,9 +1,11 @@
-"""Failures that a user can act on."""
+"""This module defines the failures that a user can act on."""
 
 from enum import StrEnum
 
 
 class Reason(StrEnum):
+    """A reason names the kind of a failure, in the job's conditions and on the command line."""
+
     INVALID_SPEC = "InvalidSpec"
     MODEL_NOT_FOUND = "ModelNotFound"
     ACCESS_DENIED = "AccessDenied"
@@ -25,7 +27,10 @@ WRONG_INPUT = {
 
 
 class Failure(Exception):
-    """Trying again would not help. The message names the cause and the fix, and is shown without a traceback."""
+    """A failure is an error that trying again would not mend.
+
+    Its message names the cause and the fix, and is shown without a traceback.
+    """
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
@@ -34,4 +39,5 @@ class Failure(Exception):
 
     @property
     def exit_code(self) -> int:
+        """Returns the exit status: 2 for a wrong manifest or input, and 1 for anything else."""
         return 2 if self.reason in WRONG_INPUT else 1

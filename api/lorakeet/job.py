@@ -1,4 +1,4 @@
-"""The FineTuneJob itself."""
+"""This module defines the FineTuneJob and the top level of its spec."""
 
 from typing import Literal
 
@@ -15,11 +15,11 @@ VERSION = "v1alpha1"
 KIND = "FineTuneJob"
 PLURAL = "finetunejobs"
 REQUESTED_AT = f"{GROUP}/requestedAt"
-MAX_NAME_LENGTH = 63  # the name is a label value on the job's pods
+MAX_NAME_LENGTH = 63  # The name is a label's value on the job's pods.
 
 RECIPE_FIELDS = {"model", "tokenizer", "datasets", "evaluation", "lora", "training"}
 _REF = {"secret_ref"}
-# They stand among the recipe's fields, and are no part of it.
+# These references to Secrets stand among the recipe's fields, and are no part of the recipe.
 SECRET_REFS: Json = {
     "model": _REF,
     "lora": {"init_from": _REF},
@@ -67,10 +67,11 @@ class Spec(SpecModel):
     """When to remove a finished job's Jobs and pods. The FineTuneJob stays."""
 
     def recipe(self) -> Json:
-        """The recipe fields that differ from their defaults, so that a new field changes no hash."""
+        """Returns the recipe fields that differ from their defaults, so that a new field changes no hash."""
         return self.dump(include=RECIPE_FIELDS, exclude=SECRET_REFS, exclude_defaults=True)
 
     def inputs(self) -> list[Pretrained | Dataset]:
+        """Returns the model, the adapter to continue from, and the data sets."""
         sources = [self.model, self.lora.init_from, *self.datasets, *self.evaluation.datasets]
         return [source for source in sources if isinstance(source, Pretrained | Dataset)]
 
@@ -84,7 +85,7 @@ class Metadata(Model):
 
 
 class FineTuneJob(Model):
-    """Trains a LoRA adapter and stores it."""
+    """A FineTuneJob trains a LoRA adapter and stores it."""
 
     api_version: Literal["lorakeet.dev/v1alpha1"]
     kind: Literal["FineTuneJob"]

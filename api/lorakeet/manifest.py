@@ -1,10 +1,11 @@
-"""Reads a manifest as kubectl would, and explains what is wrong with it."""
+"""This module reads a manifest as kubectl would, and explains what is wrong with it."""
 
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import KIND, FineTuneJob
@@ -13,7 +14,7 @@ MAX_MANIFEST_BYTES = 1 << 20
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+    """This loader refuses a repeated key, of which PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -30,7 +31,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def load_manifest(path: str | Path) -> FineTuneJob:
-    """The one FineTuneJob in a YAML or JSON file, which may hold other objects too."""
+    """Returns the one FineTuneJob in a YAML or JSON file, which may hold other objects too."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_MANIFEST_BYTES + 1)
@@ -40,7 +41,7 @@ def load_manifest(path: str | Path) -> FineTuneJob:
     except OSError as error:
         raise Failure(Reason.INVALID_SPEC, f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        # Not the error's own text, which quotes the line: it may be a Secret's.
+        # The error's own text is not used, because it quotes the line, which may be a Secret's.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; indent with spaces, not tabs" if "'\\t'" in (error.problem or "") else ""
         raise Failure(Reason.INVALID_SPEC, f"{path}, line {line}: not valid YAML: {error.problem}{hint}") from None
@@ -56,14 +57,15 @@ def load_manifest(path: str | Path) -> FineTuneJob:
     return parse_job(jobs[0])
 
 
-def parse_job(document: Any) -> FineTuneJob:
+def parse_job(document: object) -> FineTuneJob:
+    """Validates a document, or raises a Failure that names the first ten wrong fields."""
     try:
         return FineTuneJob.model_validate(document)
     except ValidationError as error:
         raise Failure(Reason.INVALID_SPEC, "\n".join(_explain(problem) for problem in error.errors()[:10])) from None
 
 
-def _explain(problem: Any) -> str:
+def _explain(problem: ErrorDetails) -> str:
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "string_type" and isinstance(problem["input"], int | float):

@@ -1,4 +1,4 @@
-"""The spec's pod settings: the part of a Kubernetes pod that the `restricted` Pod Security level allows."""
+"""These fields of the spec are the part of a Kubernetes pod that the `restricted` Pod Security level allows."""
 
 from typing import Literal
 
@@ -64,36 +64,36 @@ class Pod(SpecModel):
     image: str | None = Field(default=None, min_length=1, max_length=1024)
     """A trainer image to use for every stage instead of the operator's."""
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
-    """As in a container."""
+    """When to pull the image, as in a container."""
     image_pull_secrets: list[Json] = Field(default=[])
-    """As in a pod."""
+    """The Secrets for pulling the image, as in a pod."""
     env: list[EnvVar] = Field(default=[])
-    """As in a container."""
+    """Environment variables, as in a container."""
     env_from: list[Json] = Field(default=[])
-    """As in a container; the usual place for storage and Hub credentials."""
+    """Sources of environment variables, as in a container. Storage and Hub credentials usually come this way."""
     service_account_name: Name | None = None
-    """For workload identity. Its Kubernetes API token is not mounted."""
+    """The pods' service account, for workload identity. Its Kubernetes API token is not mounted."""
     security_context: SecurityContext = SecurityContext()
-    """Laid over the default, which is user, group and `fsGroup` 65532 with the runtime's seccomp profile."""
+    """The pods' security context, laid over user, group and `fsGroup` 65532 with the runtime's seccomp profile."""
     tolerations: list[Json] = Field(default=[])
-    """As in a pod."""
+    """The taints that the pods tolerate, as in a pod."""
     priority_class_name: Name | None = None
-    """As in a pod."""
+    """The pods' priority class."""
     labels: dict[str, str] = Field(default={})
-    """Added to the pods."""
+    """Labels to add to the pods."""
     annotations: dict[str, str] = Field(default={})
-    """Added to the pods."""
+    """Annotations to add to the pods."""
     volumes: list[Volume] = Field(default=[], max_length=64)
-    """As in a pod, of the types that the `restricted` level allows."""
+    """The pods' volumes, of the types that the `restricted` level allows."""
     volume_mounts: list[VolumeMount] = Field(default=[], max_length=64)
-    """As in a container. A mount at `/tmp` replaces the scratch volume that holds downloads."""
+    """Where the volumes are mounted. A mount at `/tmp` replaces the scratch volume that holds downloads."""
     node_selector: dict[str, str] = Field(default={})
-    """Training only. As in a pod."""
+    """Labels of the nodes that may run the training pods."""
     affinity: Json | None = None
-    """Training only. As in a pod."""
+    """The training pods' affinity, as in a pod."""
     runtime_class_name: Name | None = None
-    """Training only. As in a pod."""
+    """The training pods' runtime class."""
     scheduler_name: Name | None = None
-    """Training only. As in a pod."""
+    """The scheduler of the training pods."""
     termination_grace_period_seconds: Whole = 120
-    """Training only. As in a pod."""
+    """How long a training pod has to save once it is told to stop."""

@@ -1,4 +1,4 @@
-"""The spec's fields that fix the mathematics. Their defaults are frozen: run ids leave them out."""
+"""These fields of the spec fix the mathematics. Their defaults must never change, as run ids leave them out."""
 
 from typing import Annotated, Literal
 
@@ -37,7 +37,7 @@ class Lora(SpecModel):
     rank: Annotated[Count, Field(le=4096)] = 16
     """The rank of each adapter."""
     alpha: Positive = 32
-    """Adapters are scaled by `alpha / rank`."""
+    """The adapters' strength: they are scaled by `alpha / rank`."""
     dropout: Annotated[Number, Field(ge=0, lt=1)] = 0
     """Dropout on the adapters' input."""
     target_modules: list[Name] = Field(default=["all-linear"], min_length=1, max_length=1024)
@@ -45,7 +45,7 @@ class Lora(SpecModel):
     modules_to_save: list[Name] = Field(default=[], max_length=64)
     """Modules to train in full, such as `embed_tokens` and `lm_head`."""
     rs_lora: bool = False
-    """Scale by `alpha / sqrt(rank)` instead."""
+    """Scale the adapters by `alpha / sqrt(rank)` instead of `alpha / rank`."""
     dora: bool = False
     """Also learn a magnitude for each output (DoRA)."""
     init_from: Pretrained | None = None
@@ -54,7 +54,7 @@ class Lora(SpecModel):
 
 class Training(SpecModel):
     epochs: Annotated[Number, Field(gt=0, le=100_000)] = 1
-    """May be fractional. An epoch's last partial batch is kept."""
+    """The number of passes over the data, which may be fractional. An epoch's last partial batch is kept."""
     max_steps: Count | None = None
     """The number of optimizer steps, instead of `epochs`."""
     batch_size: Count = 16
@@ -68,13 +68,13 @@ class Training(SpecModel):
     warmup_ratio: Annotated[Number, Field(ge=0, le=1)] = 0.03
     """The share of the steps over which the rate rises from zero."""
     warmup_steps: Whole | None = None
-    """The same as a number of steps, instead of `warmupRatio`."""
+    """The number of steps over which the rate rises from zero, instead of `warmupRatio`."""
     weight_decay: NotNegative = 0
     """AdamW's decay, applied to matrices only."""
     max_grad_norm: NotNegative = 1
     """Gradients are clipped to this norm; 0 switches clipping off."""
     optimizer: Literal["adamw", "adamw8bit", "pagedAdamw8bit"] = "adamw"
-    """The 8-bit ones keep their state in a quarter of the memory."""
+    """The optimizer. The 8-bit ones keep their state in a quarter of the memory."""
     seed: Whole = 42
     """Seeds the adapters' first values, the data order, the hold-out and dropout."""
 

@@ -1,4 +1,4 @@
-"""A job's status, and the conditions that each phase implies."""
+"""This module defines a job's status, and the conditions that each phase implies."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Literal
@@ -26,17 +26,17 @@ class Condition(Model):
 
 class DataCounts(Model):
     examples: Tally = 0
-    """Training examples."""
+    """The number of training examples."""
     tokens: Tally = 0
-    """Their tokens."""
+    """The number of tokens in the training examples."""
     target_tokens: Tally = 0
-    """Those of their tokens that count in the loss."""
+    """The number of those tokens that count in the loss."""
     truncated: Tally = 0
     """Rows that were cut short, evaluation rows included."""
     skipped: Tally = 0
     """Rows that were left out, evaluation rows included."""
     eval_examples: Tally | None = None
-    """Evaluation examples."""
+    """The number of evaluation examples."""
 
 
 class Progress(Model):
@@ -53,15 +53,15 @@ class Progress(Model):
     eval_loss: float | None = None
     """The last evaluation's loss; at the end, that of the shipped adapter."""
     tokens_per_second: float | None = None
-    """Over recent steps. No padding is counted."""
+    """The training speed over recent steps. No padding is counted."""
     seconds_remaining: Tally | None = None
-    """At the recent speed."""
+    """The training time that is left at the recent speed."""
     updated_at: datetime | None = None
     """When the trainer measured this."""
     summary: str | None = Field(default=None, max_length=64)
     """Steps and percentage, for `kubectl get`."""
     time_left: str | None = Field(default=None, max_length=64)
-    """`secondsRemaining`, for `kubectl get`."""
+    """The time that is left as text, for `kubectl get`."""
     loss_curve: str | None = Field(default=None, max_length=400, pattern="^[-+0-9.e ]*$")
     """The loss so far in up to 40 evenly spaced numbers, for `lorakeet watch`."""
 
@@ -72,16 +72,16 @@ class Estimate(Model):
     strategy: Strategy | None = None
     """The strategy that it planned for them."""
     gpu_memory: str | None = None
-    """The least that each GPU needs. Training uses more where there is more, to go faster."""
+    """The least memory that each GPU needs. Training uses more where there is more, to go faster."""
     host_memory: str
-    """For each training pod."""
+    """The host memory that each training pod needs."""
 
 
 class Checkpoint(Model):
     step: int
-    """A lower bound: resuming asks the store."""
+    """The step that was saved. A later one may exist, since resuming asks the store."""
     uri: str
-    """Its folder."""
+    """The checkpoint's folder."""
 
 
 class Adapter(Model):
@@ -95,28 +95,34 @@ class Exported(Model):
     merged: str | None = None
     """The folder with the merged model."""
     published: list[str] = Field(default=[])
-    """The places that hold the adapter or the merged model."""
+    """The URIs that hold the adapter or the merged model."""
 
 
 class Ledger(Model):
-    """What the operator must remember between passes. A request is a recipe, an output and a `requestedAt`."""
+    """The ledger holds what the operator must remember between passes.
+
+    A request is a recipe, an output and a `requestedAt`. The keys are stored, so a field that is renamed keeps its key,
+    and a new field has a default.
+    """
 
     request: str | None = None
     """A hash of the current request."""
     checked: str | None = None
-    """That of the last request whose check passed."""
+    """The hash of the last request whose check passed."""
     finished: str | None = None
-    """That of the last request whose run finished."""
+    """The hash of the last request whose run finished."""
     exported: list[str] = Field(default=[])
     """A hash for each export of that request that is done."""
     output_uri: str | None = None
-    """Of the checked request."""
+    """The `output.uri` of the checked request."""
     footprint: Footprint | None = None
-    """What the estimate is computed from."""
+    """The sizes that the check measured, from which the estimate and the plan are computed."""
+    measured_for_gpus: bool = False
+    """Whether the footprint is known to hold a GPU's sizes, which `resources.gpuMemory` needs."""
     settled: dict[str, int] = Field(default={})
     """For each stage, how many of its Jobs have ended and been accounted for."""
     crashes: dict[str, int] = Field(default={})
-    """For each stage, those that count against `maxRetries`."""
+    """For each stage, how many of its endings count against `maxRetries`."""
     attempts_without_progress: int = Field(default=0, alias="setbacks")
     """This many attempts in a row have ended without progress. They set the back-off."""
     not_before: datetime | None = None
@@ -126,15 +132,15 @@ class Ledger(Model):
     )
     """This message says why the last attempt ended."""
     running_seconds: int = 0
-    """Of the pods that have ended."""
+    """The running time of the pods that have ended."""
     running_since: datetime | None = None
     """When the pods that run now started."""
     gpu_seconds: int = 0
-    """Of all training pods that have ended, over the job's whole life."""
+    """The GPU time of all training pods that have ended, over the job's whole life."""
     gpus_held: int = 0
-    """By the training pods that run now."""
+    """The number of GPUs that the running training pods hold."""
     gpus_since: datetime | None = None
-    """When those started."""
+    """When the running training pods started."""
     notices: list[str] = Field(default=[])
     """The reasons of the warnings that have been made Events."""
 
@@ -185,9 +191,9 @@ class Status(Model):
     start_time: datetime | None = None
     """When work on the current request began."""
     completion_time: datetime | None = None
-    """When it succeeded or failed."""
+    """When the current request succeeded or failed."""
     ledger: Ledger | None = None
-    """The operator's own records. Not an interface."""
+    """The operator's own records, which are not an interface."""
 
     def enter(self, phase: Phase, reason: str, message: str, now: datetime) -> None:
         """Sets the phase and every condition. A condition's time moves only when its truth does."""
@@ -210,7 +216,7 @@ class Status(Model):
                 type=kind,
                 status="True" if true else "False",
                 reason=reason,
-                # Once is enough: `kubectl describe` prints every condition.
+                # The false conditions do not repeat the message, because `kubectl describe` prints them all.
                 message=message[:MAX_MESSAGE_LENGTH] if true or kind == "Ready" else "",
                 last_transition_time=since.get((kind, true), now),
                 observed_generation=self.observed_generation if self.observed_generation > 0 else None,
@@ -220,17 +226,17 @@ class Status(Model):
 
     @property
     def ready(self) -> Condition | None:
-        """The condition that always carries the current reason and message."""
+        """Returns the condition that always carries the current reason and message."""
         return next((condition for condition in self.conditions if condition.type == "Ready"), None)
 
 
 def utc_now() -> datetime:
-    """Whole seconds, as Kubernetes keeps time."""
+    """Returns the time in whole seconds, as Kubernetes keeps it."""
     return datetime.now(UTC).replace(microsecond=0)
 
 
 def short_duration(seconds: int) -> str:
-    """As kubectl prints ages: 45s, 3m20s, 5h12m, 2d3h."""
+    """Formats a duration as kubectl prints ages: 45s, 3m20s, 5h12m, 2d3h."""
     for size, unit, part, part_unit in ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s")):
         if seconds >= size:
             return f"{seconds // size}{unit}{seconds % size // part}{part_unit}"

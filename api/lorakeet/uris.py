@@ -1,4 +1,4 @@
-"""The places that a job reads and writes."""
+"""This module defines and parses the URIs that a job reads and writes."""
 
 import re
 from pathlib import PurePosixPath
@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 from lorakeet.base import Name, Rule, SpecModel, digest
 
 PVC_ROOT = PurePosixPath("/mnt/lorakeet/pvc")
-CACHE_VARIABLE = "LORAKEET_MODEL_CACHE"  # a folder that keeps models from object stores
+CACHE_VARIABLE = "LORAKEET_MODEL_CACHE"  # It names a folder that keeps models from object stores.
 STORE_SCHEMES = ("s3", "gs", "az", "pvc")
 REVISION_NEEDS_HUB = Rule(
     "!has(self.revision) || self.uri.startsWith('hf://')",
@@ -19,7 +19,8 @@ REVISION_NEEDS_HUB = Rule(
 
 
 def _uri_type(*schemes: str) -> tuple[Any, ...]:
-    # No "@" before the first slash, so that a password cannot be part of a URI. A path has no colon in its first part.
+    """Returns the annotations for a field that takes a path, or a URI with one of these schemes."""
+    # No "@" may come before the first slash, so a URI holds no password. A path has no colon in its first part.
     pattern = rf"^(({'|'.join(schemes)})://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$"
     message = (
         f"must be a path or start with {', '.join(s + '://' for s in schemes)}, in lower case; "
@@ -49,17 +50,21 @@ class SecretRef(SpecModel):
 
     @property
     def prefix(self) -> str:
-        """Put before each of its keys in a pod's environment, so that no library finds them by itself."""
+        """Returns the prefix of the Secret's keys in a pod's environment, which keeps libraries from finding them."""
         return f"LORAKEET_SECRET_{digest(self.name)[:8].upper()}_"
 
 
 def split_uri(uri: str) -> tuple[str, str, str]:
-    """Scheme, bucket or claim, and path; the first two are empty for a plain path. Nothing is percent-decoded."""
+    """Returns a URI's scheme, its bucket or claim, and its path.
+
+    The first two are empty for a plain path. Nothing is percent-decoded.
+    """
     match = re.fullmatch(r"([a-z0-9]+)://([^/]+)/?(.*)", uri)
     return (match[1], match[2], match[3]) if match else ("", "", uri)
 
 
 def join_uri(uri: str, *parts: str) -> str:
+    """Returns the URI of a path below a folder's URI."""
     return "/".join([uri.rstrip("/"), *parts])
 
 

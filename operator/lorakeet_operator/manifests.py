@@ -5,6 +5,7 @@ import json
 from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import GROUP, KIND, VERSION, Spec
+from lorakeet.pod import Pod
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, TASK_VARIABLE, Stage, Task
 from lorakeet_operator import mounts, names
 from lorakeet_operator.defaults import with_defaults
@@ -67,17 +68,18 @@ def _annotations(owner: Owner, stage: Stage) -> dict[str, str]:
 
 def build_job(owner: Owner, stage: Stage, name: str, settings: Settings) -> Json:
     """Builds the Job for one attempt at a stage."""
-    spec = with_defaults(owner.spec, settings.job_defaults)
+    own_spec = STAGES[stage].pod_spec(owner)
+    spec = with_defaults(own_spec, settings.job_defaults)
     training = stage == "train"
     access = STAGES[stage].access(spec)
     volumes, volume_mounts = mounts.volumes_and_mounts(spec, access, settings.model_cache_claim, shared_memory=training)
-    image = settings.gpu_image if training and spec.resources.gpus else settings.cpu_image
+    image = settings.gpu_image if training and spec.resources.uses_gpus else settings.cpu_image
     container = {
         "name": names.CONTAINER,
         "image": spec.pod.image or image,
         "imagePullPolicy": spec.pod.image_pull_policy or settings.image_pull_policy,
         "command": ["python", "-m", "lorakeet_trainer.pod", stage],
-        "env": _environment(owner, spec, stage, name, settings),
+        "env": [*_environment(owner, spec, stage, name, settings), _task_variable(owner, own_spec, spec.pod, stage)],
         "envFrom": spec.pod.env_from + mounts.secrets(access),
         "resources": STAGES[stage].resources(spec, owner, settings),
         "volumeMounts": volume_mounts,
@@ -117,13 +119,20 @@ def build_job(owner: Owner, stage: Stage, name: str, settings: Settings) -> Json
     }
 
 
-def _environment(owner: Owner, spec: Spec, stage: Stage, name: str, settings: Settings) -> list[Json]:
-    task = Task(job=owner.job, run_id=None if stage == "check" else owner.status.run_id).dump(exclude_unset=True)
-    task["job"]["spec"]["pod"] = spec.pod.dump(include={"termination_grace_period_seconds"})
+def _task_variable(owner: Owner, spec: Spec, pod: Pod, stage: Stage) -> Json:
+    """Builds the environment variable that gives a pod its task."""
+    job = owner.job.model_copy(update={"spec": spec})
+    task = Task(job=job, run_id=None if stage == "check" else owner.status.run_id).dump(exclude_unset=True)
+    task["job"]["spec"]["pod"] = pod.dump(include={"termination_grace_period_seconds"})
     # The kubelet would expand $(NAME) in a user's template, and turn $$ into $.
     text = json.dumps(task, ensure_ascii=False).replace("$", "\\u0024")
     if len(text.encode()) > _MAX_TASK_BYTES:
         raise Failure(Reason.INVALID_SPEC, "the spec is over 120 kB; ship a long chat template with the model instead")
+    return {"name": TASK_VARIABLE, "value": text}
+
+
+def _environment(owner: Owner, spec: Spec, stage: Stage, name: str, settings: Settings) -> list[Json]:
+    """Builds the other environment variables. The user's own replace the usual ones."""
     own = {"HOME": "/tmp", "HF_HOME": "/tmp/huggingface", "HF_HUB_DISABLE_TELEMETRY": "1"}
     if settings.model_cache_claim:
         own |= mounts.cache_variables(spec)
@@ -132,4 +141,4 @@ def _environment(owner: Owner, spec: Spec, stage: Stage, name: str, settings: Se
         own |= {"MASTER_ADDR": first, "MASTER_PORT": str(MASTER_PORT)}
     given = [variable.dump() for variable in spec.pod.env if variable.name != TASK_VARIABLE]
     defaults = [{"name": key, "value": value} for key, value in own.items() if all(v["name"] != key for v in given)]
-    return [*defaults, *given, {"name": TASK_VARIABLE, "value": text}]
+    return [*defaults, *given]

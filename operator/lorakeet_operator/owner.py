@@ -42,6 +42,20 @@ class Owner:
     def saved_step(self) -> int:
         return self.status.checkpoint.step if self.status.checkpoint else 0
 
+    @property
+    def total_gpus(self) -> int:
+        """Returns the number of GPUs that the training pods hold together, or 0 while `auto` has no plan."""
+        resources = self.spec.resources
+        planned = self.status.estimate and self.status.estimate.gpus
+        return resources.nodes * ((planned or 0) if resources.gpus == "auto" else resources.gpus)
+
+    @property
+    def needs_gpu_footprint(self) -> bool:
+        """Returns whether GPUs are to be planned from sizes for a CPU, whose weights may be twice as large."""
+        resources = self.spec.resources
+        plans = resources.uses_gpus and resources.gpu_memory is not None
+        return plans and self.stage == "train" and not self.ledger.measured_for_gpus
+
     def request_key(self) -> str:
         """Returns a hash of what is asked for: the recipe, the output and the `requestedAt` annotation."""
         return digest([self.spec.recipe(), self.spec.output.uri, self.status.last_handled_requested_at])[:16]

@@ -133,8 +133,7 @@ class _Pass:
 
     def _advance(self) -> None:
         usage.count_running_time(self.ledger, self.observed.pods, self.now)
-        gpus = self.spec.resources.nodes * self.spec.resources.gpus
-        usage.count_gpu_time(self.ledger, self.children.stage_pods("train"), gpus, self.now)
+        usage.count_gpu_time(self.ledger, self.children.stage_pods("train"), self.owner.total_gpus, self.now)
         try:
             self._record_stages()
             if self._is_complete:
@@ -151,9 +150,12 @@ class _Pass:
     # The following methods record what the Jobs have done.
 
     def _record_stages(self) -> None:
+        """Brings every stage's news into the status, and plans again for the spec as it is now."""
         # The check comes last, because another stage's ending belongs to the run that the earlier check named.
         for stage in reversed(STAGES):
             self._record_stage(stage)
+        if self.owner.needs_gpu_footprint:
+            self.ledger.checked = None
         if self.ledger.footprint and self.owner.stage != "check":
             self.status.estimate = estimate_for(self.spec, self.ledger.footprint)
         # A target that leaves the spec is forgotten, because something else may be there by the time it returns.

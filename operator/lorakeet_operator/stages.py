@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lorakeet.base import Json, as_quantity, digest
 from lorakeet.job import Spec
 from lorakeet.memory import MERGED_SHARD_BYTES
+from lorakeet.planning import resolved
 from lorakeet.recipe import Pretrained
 from lorakeet.reports import Report, Stage
 from lorakeet.status import Phase
@@ -25,6 +26,8 @@ class StageDefinition:
     """It returns a hash of what the stage works on. A Job's result counts only while its subject is current."""
     replacing_fields: Callable[[Owner], list[Json]]
     """It returns the settings whose change replaces the stage's Job."""
+    pod_spec: Callable[[Owner], Spec]
+    """It returns the spec that the stage's pods get, or raises a Failure if they could not do their work."""
     access: Callable[[Spec], Access]
     """It returns the storage that the stage's pods write and read."""
     resources: Callable[[Spec, Owner, Settings], Json]
@@ -48,9 +51,21 @@ def _helper_fields(owner: Owner) -> list[Json]:
     return [pods, exports] if exports else [pods]
 
 
+def _check_fields(owner: Owner) -> list[Json]:
+    """Adds what the check plans with, so that a job is never refused for the GPUs that it asked for earlier."""
+    if not owner.spec.resources.gpu_memory:
+        return _helper_fields(owner)
+    return [*_helper_fields(owner), owner.spec.dump(include={"resources", "runtime"}, exclude_defaults=True)]
+
+
 def _training_fields(owner: Owner) -> list[Json]:
     fields = {"resources", "runtime", "checkpoint", "tracking", "pod", "pause_at_step"}
     return [owner.spec.dump(include=fields, exclude_defaults=True), owner.queue_labels]
+
+
+def _planned_spec(owner: Owner) -> Spec:
+    """Returns the spec with a number of GPUs. Only a new Job is planned, so a new planner stops no running one."""
+    return resolved(owner.spec, owner.ledger.footprint) if owner.ledger.footprint else owner.spec
 
 
 def _check_access(spec: Spec) -> Access:
@@ -83,8 +98,8 @@ def _training_resources(spec: Spec, owner: Owner, settings: Settings) -> Json:
     # Without this request, a node with too small a disk would evict the pod during each download.
     if scratch := mounts.scratch_bytes(spec, owner.ledger.footprint, settings.model_cache_claim):
         resources["requests"]["ephemeral-storage"] = as_quantity(scratch)
-    if asked.gpus:
-        resources["limits"][asked.gpu_resource_name] = str(asked.gpus)
+    if asked.uses_gpus:
+        resources["limits"][asked.gpu_resource_name] = str(asked.gpu_count)
     return resources
 
 
@@ -109,6 +124,7 @@ def _record_check(owner: Owner, report: Report) -> None:
     ledger.checked = ledger.request
     ledger.output_uri = owner.spec.output.uri
     ledger.footprint = report.footprint
+    ledger.measured_for_gpus = owner.spec.resources.uses_gpus
     ledger.finished = ledger.request if report.adapter_sha256 else None
     ledger.exported = []
     status.progress = None
@@ -134,7 +150,8 @@ STAGES: dict[Stage, StageDefinition] = {
     "check": StageDefinition(
         waiting_phase="Checking",
         subject=lambda owner: owner.ledger.request or "",
-        replacing_fields=_helper_fields,
+        replacing_fields=_check_fields,
+        pod_spec=lambda owner: owner.spec,
         access=_check_access,
         resources=lambda spec, _owner, _settings: _helper_resources(spec),
         memory_field="helperPods.memory",
@@ -145,6 +162,7 @@ STAGES: dict[Stage, StageDefinition] = {
         waiting_phase="Pending",
         subject=Owner.run_key,
         replacing_fields=_training_fields,
+        pod_spec=_planned_spec,
         access=_training_access,
         resources=_training_resources,
         memory_field="resources.memory",
@@ -155,6 +173,7 @@ STAGES: dict[Stage, StageDefinition] = {
         waiting_phase="Exporting",
         subject=lambda owner: digest(owner.export_keys())[:16],
         replacing_fields=_helper_fields,
+        pod_spec=lambda owner: owner.spec,
         access=_export_access,
         resources=_export_resources,
         memory_field="helperPods.memory",

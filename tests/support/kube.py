@@ -104,6 +104,8 @@ class Operator:
         write_kubeconfig(self.kubeconfig, self.server, self.token)
         self.health_port, self.metrics_port = free_port(), free_port()
         text = json.dumps(self.settings | {"healthPort": self.health_port, "metricsPort": self.metrics_port} | settings)
-        environment = {"KUBECONFIG": str(self.kubeconfig), "LORAKEET_SETTINGS": text}
+        # Without the path, the process would run whichever checkout is installed.
+        sources = f"{ROOT / 'api'}:{ROOT / 'operator'}"
+        environment = {"KUBECONFIG": str(self.kubeconfig), "LORAKEET_SETTINGS": text, "PYTHONPATH": sources}
         with running([sys.executable, "-m", "lorakeet_operator"], self.log, env=environment) as process:
             yield process

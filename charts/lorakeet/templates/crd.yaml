@@ -48,7 +48,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: Trains a LoRA adapter and stores it.
+        description: A FineTuneJob trains a LoRA adapter and stores it.
         required:
         - spec
         properties:
@@ -163,7 +163,7 @@ spec:
                       type: object
                       description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                     format:
-                      description: '`auto` goes by the file name. `csv` covers TSV too. Default: auto.'
+                      description: 'The files'' format. `auto` goes by the file name, and `csv` covers TSV too. Default: auto.'
                       enum:
                       - auto
                       - jsonl
@@ -241,7 +241,7 @@ spec:
                           type: string
                           description: 'The column with labels for the token ids: -100 where not trained, not shifted.'
                       type: object
-                      description: Your names for the columns, where they are not recognised.
+                      description: The names of your columns, where they are not recognised.
                       x-kubernetes-validations:
                       - rule: '[has(self.prompt) || has(self.completion), has(self.messages), has(self.text), has(self.inputIds)
                           || has(self.labels)].filter(x, x).size() <= 1'
@@ -278,7 +278,7 @@ spec:
                       maxLength: 256
                       minLength: 1
                       type: string
-                      description: In text rows, the response follows the last occurrence of this string.
+                      description: The string that separates prompt and response in text rows. Its last occurrence counts.
                     chat:
                       description: 'Whether to wrap prompt and completion in the chat template; `auto` does if there is one.
                         Default: auto.'
@@ -307,8 +307,8 @@ spec:
                       type: integer
                       description: Keep this many tokens of each answer. An answer that is cut gets no end token.
                     onTooLong:
-                      description: 'For rows over `training.maxLength`; `auto` splits plain text and truncates the rest. Default:
-                        auto.'
+                      description: 'What to do with a row over `training.maxLength`. `auto` splits plain text and truncates
+                        the rest. Default: auto.'
                       enum:
                       - auto
                       - truncate
@@ -317,7 +317,7 @@ spec:
                       - fail
                       type: string
                     onInvalid:
-                      description: 'For rows that cannot be read. Default: fail.'
+                      description: 'What to do with a row that cannot be read. Default: fail.'
                       enum:
                       - fail
                       - skip
@@ -366,7 +366,8 @@ spec:
                           type: object
                           description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                         format:
-                          description: '`auto` goes by the file name. `csv` covers TSV too. Default: auto.'
+                          description: 'The files'' format. `auto` goes by the file name, and `csv` covers TSV too. Default:
+                            auto.'
                           enum:
                           - auto
                           - jsonl
@@ -444,7 +445,7 @@ spec:
                               type: string
                               description: 'The column with labels for the token ids: -100 where not trained, not shifted.'
                           type: object
-                          description: Your names for the columns, where they are not recognised.
+                          description: The names of your columns, where they are not recognised.
                           x-kubernetes-validations:
                           - rule: '[has(self.prompt) || has(self.completion), has(self.messages), has(self.text), has(self.inputIds)
                               || has(self.labels)].filter(x, x).size() <= 1'
@@ -482,7 +483,7 @@ spec:
                           maxLength: 256
                           minLength: 1
                           type: string
-                          description: In text rows, the response follows the last occurrence of this string.
+                          description: The string that separates prompt and response in text rows. Its last occurrence counts.
                         chat:
                           description: 'Whether to wrap prompt and completion in the chat template; `auto` does if there is
                             one. Default: auto.'
@@ -511,8 +512,8 @@ spec:
                           type: integer
                           description: Keep this many tokens of each answer. An answer that is cut gets no end token.
                         onTooLong:
-                          description: 'For rows over `training.maxLength`; `auto` splits plain text and truncates the rest.
-                            Default: auto.'
+                          description: 'What to do with a row over `training.maxLength`. `auto` splits plain text and truncates
+                            the rest. Default: auto.'
                           enum:
                           - auto
                           - truncate
@@ -521,7 +522,7 @@ spec:
                           - fail
                           type: string
                         onInvalid:
-                          description: 'For rows that cannot be read. Default: fail.'
+                          description: 'What to do with a row that cannot be read. Default: fail.'
                           enum:
                           - fail
                           - skip
@@ -542,7 +543,8 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Ten times a run when unset. There is always one before the first step and one after the last.
+                    description: The steps between evaluations; a tenth of the run when unset. One runs before training, and
+                      one after it.
                   keepBest:
                     description: 'Ship the adapter with the lowest evaluation loss instead of the last. Default: false.'
                     type: boolean
@@ -567,7 +569,7 @@ spec:
                     minimum: 1
                     type: integer
                   alpha:
-                    description: 'Adapters are scaled by `alpha / rank`. Default: 32.'
+                    description: 'The adapters'' strength: they are scaled by `alpha / rank`. Default: 32.'
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
@@ -596,7 +598,7 @@ spec:
                     maxItems: 64
                     type: array
                   rsLora:
-                    description: 'Scale by `alpha / sqrt(rank)` instead. Default: false.'
+                    description: 'Scale the adapters by `alpha / sqrt(rank)` instead of `alpha / rank`. Default: false.'
                     type: boolean
                   dora:
                     description: 'Also learn a magnitude for each output (DoRA). Default: false.'
@@ -638,7 +640,8 @@ spec:
               training:
                 properties:
                   epochs:
-                    description: 'May be fractional. An epoch''s last partial batch is kept. Default: 1.'
+                    description: 'The number of passes over the data, which may be fractional. An epoch''s last partial batch
+                      is kept. Default: 1.'
                     type: number
                     maximum: 100000
                     exclusiveMinimum: true
@@ -681,7 +684,7 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: The same as a number of steps, instead of `warmupRatio`.
+                    description: The number of steps over which the rate rises from zero, instead of `warmupRatio`.
                   weightDecay:
                     description: 'AdamW''s decay, applied to matrices only. Default: 0.'
                     type: number
@@ -691,7 +694,7 @@ spec:
                     type: number
                     minimum: 0
                   optimizer:
-                    description: 'The 8-bit ones keep their state in a quarter of the memory. Default: adamw.'
+                    description: 'The optimizer. The 8-bit ones keep their state in a quarter of the memory. Default: adamw.'
                     enum:
                     - adamw
                     - adamw8bit
@@ -993,15 +996,15 @@ spec:
                     - IfNotPresent
                     - Never
                     type: string
-                    description: As in a container.
+                    description: When to pull the image, as in a container.
                   imagePullSecrets:
-                    description: As in a pod.
+                    description: The Secrets for pulling the image, as in a pod.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   env:
-                    description: As in a container.
+                    description: Environment variables, as in a container.
                     items:
                       properties:
                         name:
@@ -1018,7 +1021,8 @@ spec:
                       type: object
                     type: array
                   envFrom:
-                    description: As in a container; the usual place for storage and Hub credentials.
+                    description: Sources of environment variables, as in a container. Storage and Hub credentials usually
+                      come this way.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -1027,7 +1031,7 @@ spec:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: For workload identity. Its Kubernetes API token is not mounted.
+                    description: The pods' service account, for workload identity. Its Kubernetes API token is not mounted.
                   securityContext:
                     properties:
                       runAsUser:
@@ -1074,10 +1078,10 @@ spec:
                         - type
                         type: object
                     type: object
-                    description: Laid over the default, which is user, group and `fsGroup` 65532 with the runtime's seccomp
-                      profile.
+                    description: The pods' security context, laid over user, group and `fsGroup` 65532 with the runtime's
+                      seccomp profile.
                   tolerations:
-                    description: As in a pod.
+                    description: The taints that the pods tolerate, as in a pod.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -1086,19 +1090,19 @@ spec:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: As in a pod.
+                    description: The pods' priority class.
                   labels:
                     additionalProperties:
                       type: string
-                    description: Added to the pods.
+                    description: Labels to add to the pods.
                     type: object
                   annotations:
                     additionalProperties:
                       type: string
-                    description: Added to the pods.
+                    description: Annotations to add to the pods.
                     type: object
                   volumes:
-                    description: As in a pod, of the types that the `restricted` level allows.
+                    description: The pods' volumes, of the types that the `restricted` level allows.
                     items:
                       properties:
                         name:
@@ -1140,7 +1144,7 @@ spec:
                     maxItems: 64
                     type: array
                   volumeMounts:
-                    description: As in a container. A mount at `/tmp` replaces the scratch volume that holds downloads.
+                    description: Where the volumes are mounted. A mount at `/tmp` replaces the scratch volume that holds downloads.
                     items:
                       properties:
                         name:
@@ -1165,24 +1169,24 @@ spec:
                   nodeSelector:
                     additionalProperties:
                       type: string
-                    description: Training only. As in a pod.
+                    description: Labels of the nodes that may run the training pods.
                     type: object
                   affinity:
                     type: object
-                    description: Training only. As in a pod.
+                    description: The training pods' affinity, as in a pod.
                     x-kubernetes-preserve-unknown-fields: true
                   runtimeClassName:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: Training only. As in a pod.
+                    description: The training pods' runtime class.
                   schedulerName:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: Training only. As in a pod.
+                    description: The scheduler of the training pods.
                   terminationGracePeriodSeconds:
-                    description: 'Training only. As in a pod. Default: 120.'
+                    description: 'How long a training pod has to save once it is told to stop. Default: 120.'
                     maximum: 2147483647
                     minimum: 0
                     type: integer
@@ -1276,17 +1280,17 @@ spec:
               data:
                 properties:
                   examples:
-                    description: 'Training examples. Default: 0.'
+                    description: 'The number of training examples. Default: 0.'
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
                   tokens:
-                    description: 'Their tokens. Default: 0.'
+                    description: 'The number of tokens in the training examples. Default: 0.'
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
                   targetTokens:
-                    description: 'Those of their tokens that count in the loss. Default: 0.'
+                    description: 'The number of those tokens that count in the loss. Default: 0.'
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
@@ -1304,7 +1308,7 @@ spec:
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
-                    description: Evaluation examples.
+                    description: The number of evaluation examples.
                 type: object
                 description: What the check found.
               estimate:
@@ -1321,9 +1325,9 @@ spec:
                     description: The strategy that it planned for them.
                   gpuMemory:
                     type: string
-                    description: The least that each GPU needs. Training uses more where there is more, to go faster.
+                    description: The least memory that each GPU needs. Training uses more where there is more, to go faster.
                   hostMemory:
-                    description: For each training pod.
+                    description: The host memory that each training pod needs.
                     type: string
                 required:
                 - hostMemory
@@ -1332,10 +1336,10 @@ spec:
               checkpoint:
                 properties:
                   step:
-                    description: 'A lower bound: resuming asks the store.'
+                    description: The step that was saved. A later one may exist, since resuming asks the store.
                     type: integer
                   uri:
-                    description: Its folder.
+                    description: The checkpoint's folder.
                     type: string
                 required:
                 - step
@@ -1370,12 +1374,12 @@ spec:
                     description: The last evaluation's loss; at the end, that of the shipped adapter.
                   tokensPerSecond:
                     type: number
-                    description: Over recent steps. No padding is counted.
+                    description: The training speed over recent steps. No padding is counted.
                   secondsRemaining:
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
-                    description: At the recent speed.
+                    description: The training time that is left at the recent speed.
                   updatedAt:
                     format: date-time
                     type: string
@@ -1387,7 +1391,7 @@ spec:
                   timeLeft:
                     maxLength: 64
                     type: string
-                    description: '`secondsRemaining`, for `kubectl get`.'
+                    description: The time that is left as text, for `kubectl get`.
                   lossCurve:
                     maxLength: 400
                     pattern: ^[-+0-9.e ]*$
@@ -1418,7 +1422,7 @@ spec:
                     type: string
                     description: The folder with the merged model.
                   published:
-                    description: The places that hold the adapter or the merged model.
+                    description: The URIs that hold the adapter or the merged model.
                     items:
                       type: string
                     type: array
@@ -1434,19 +1438,19 @@ spec:
               completionTime:
                 format: date-time
                 type: string
-                description: When it succeeded or failed.
+                description: When the current request succeeded or failed.
               ledger:
-                description: The operator's own records. Not an interface.
+                description: The operator's own records, which are not an interface.
                 properties:
                   request:
                     type: string
                     description: A hash of the current request.
                   checked:
                     type: string
-                    description: That of the last request whose check passed.
+                    description: The hash of the last request whose check passed.
                   finished:
                     type: string
-                    description: That of the last request whose run finished.
+                    description: The hash of the last request whose run finished.
                   exported:
                     description: A hash for each export of that request that is done.
                     items:
@@ -1454,9 +1458,9 @@ spec:
                     type: array
                   outputUri:
                     type: string
-                    description: Of the checked request.
+                    description: The `output.uri` of the checked request.
                   footprint:
-                    description: What the estimate is computed from.
+                    description: The sizes that the check measured, from which the estimate and the plan are computed.
                     properties:
                       blockCount:
                         description: The number of decoder blocks.
@@ -1558,6 +1562,10 @@ spec:
                     - stepTokens
                     - targetShare
                     type: object
+                  measuredForGpus:
+                    description: 'Whether the footprint is known to hold a GPU''s sizes, which `resources.gpuMemory` needs.
+                      Default: false.'
+                    type: boolean
                   settled:
                     additionalProperties:
                       type: integer
@@ -1566,7 +1574,7 @@ spec:
                   crashes:
                     additionalProperties:
                       type: integer
-                    description: For each stage, those that count against `maxRetries`.
+                    description: For each stage, how many of its endings count against `maxRetries`.
                     type: object
                   setbacks:
                     description: 'This many attempts in a row have ended without progress. They set the back-off. Default:
@@ -1580,22 +1588,23 @@ spec:
                     type: string
                     description: This message says why the last attempt ended.
                   runningSeconds:
-                    description: 'Of the pods that have ended. Default: 0.'
+                    description: 'The running time of the pods that have ended. Default: 0.'
                     type: integer
                   runningSince:
                     format: date-time
                     type: string
                     description: When the pods that run now started.
                   gpuSeconds:
-                    description: 'Of all training pods that have ended, over the job''s whole life. Default: 0.'
+                    description: 'The GPU time of all training pods that have ended, over the job''s whole life. Default:
+                      0.'
                     type: integer
                   gpusHeld:
-                    description: 'By the training pods that run now. Default: 0.'
+                    description: 'The number of GPUs that the running training pods hold. Default: 0.'
                     type: integer
                   gpusSince:
                     format: date-time
                     type: string
-                    description: When those started.
+                    description: When the running training pods started.
                   notices:
                     description: The reasons of the warnings that have been made Events.
                     items:
