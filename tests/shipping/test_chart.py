@@ -46,10 +46,13 @@ def test_the_service_monitor_finds_the_operators_port_and_the_dashboard_is_json(
         "metrics.enabled=false"
     )
     made = rendered("metrics.serviceMonitor.enabled=true", "metrics.dashboard.enabled=true")
-    monitor, service, pod = made["ServiceMonitor"]["spec"], made["Service"], made["Deployment"]["spec"]["template"]
+    monitor = made["ServiceMonitor"]["spec"]
+    service = made["Service"]
+    pod = made["Deployment"]["spec"]["template"]
     assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
     assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
-    (port,), (container,) = service["spec"]["ports"], pod["spec"]["containers"]
+    (port,) = service["spec"]["ports"]
+    (container,) = pod["spec"]["containers"]
     served = {"name": port["targetPort"], "containerPort": json.loads(container["env"][0]["value"])["metricsPort"]}
     assert monitor["endpoints"][0]["port"] == port["name"] and served in container["ports"]
     assert json.loads(made["ConfigMap"]["data"]["lorakeet.json"]) == yaml.safe_load(
