@@ -1,1 +1,1 @@
-"""The `lorakeet` command."""
+"""This package is the `lorakeet` command."""

@@ -1,4 +1,4 @@
-"""`lorakeet init`: writes a manifest for a model and a data set, and checks it."""
+"""`lorakeet init` writes a manifest for a model and a data set, and checks it."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import shlex
 import tempfile
 from argparse import Namespace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import yaml
 
@@ -33,18 +33,19 @@ _COMMENTS = {
 
 
 def init(arguments: Namespace, out: IO[str]) -> int:
+    """Runs the command, and returns its exit status."""
     file: Path = arguments.file
     if os.path.lexists(file):
         raise Failure(Reason.INVALID_SPEC, f"{file} exists already; remove it, or name another with --file")
     if not (folder := file.absolute().parent).is_dir():
         raise Failure(Reason.INVALID_SPEC, f"there is no folder {file.parent}; create it first")
     name = arguments.name or _name_from(arguments.data)
-    dataset: Json = {"uri": _place(arguments.data, folder)}
+    dataset: Json = {"uri": _as_uri(arguments.data, folder)}
     spec: Json = {
-        "model": {"uri": _place(arguments.model, folder, hub=True)},
+        "model": {"uri": _as_uri(arguments.model, folder, hub=True)},
         "datasets": [dataset],
         "resources": {"gpus": 1 if usable_gpus() or gpu_problem() else 0},
-        "output": {"uri": _place(arguments.output, folder) if arguments.output else f"output/{name}"},
+        "output": {"uri": _as_uri(arguments.output, folder) if arguments.output else f"output/{name}"},
     }
     document = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": {"name": name}, "spec": spec}
 
@@ -57,7 +58,8 @@ def init(arguments: Namespace, out: IO[str]) -> int:
     reporter = Reporter()
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
         check(job(), reporter, Path(scratch), write=False)
-    data, footprint = reporter.report.data, reporter.report.footprint
+    data = reporter.report.data
+    footprint = reporter.report.footprint
     assert data and footprint
     for section, fields in propose_settings(data.examples, footprint).items():
         spec[section] = spec.get(section, {}) | fields
@@ -84,8 +86,8 @@ def _name_from(data: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", stem.lower())[:63].strip("-") or "job"
 
 
-def _place(given: str, folder: Path, hub: bool = False) -> str:
-    """A path is typed from here, and read from the manifest's folder."""
+def _as_uri(given: str, folder: Path, hub: bool = False) -> str:
+    """Returns an argument as a manifest's URI. A path is typed from here, and will be read from `folder`."""
     path = Path(given).expanduser()
     if page := re.fullmatch(r"https://huggingface\.co/((?:datasets/)?[^/]+/[^/?#]+)/?", given):
         return f"hf://{page[1]}"
@@ -98,7 +100,9 @@ def _place(given: str, folder: Path, hub: bool = False) -> str:
 
 
 def _commented(document: Json) -> str:
-    def text(node: Any) -> str:
+    """Returns the manifest as YAML, with a comment above each section that the user may want to change."""
+
+    def text(node: Json) -> str:
         return yaml.safe_dump(node, sort_keys=False, allow_unicode=True, width=1000)
 
     lines = text({key: value for key, value in document.items() if key != "spec"}) + "spec:\n"

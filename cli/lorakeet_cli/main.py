@@ -1,4 +1,4 @@
-"""Parses the command line. Everything heavy is imported after that, so that --help answers at once."""
+"""This module parses the command line. Everything heavy is imported after that, so that --help answers at once."""
 
 import argparse
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from lorakeet.version import __version__  # which builds the API's models
+        from lorakeet.version import __version__  # Importing it builds the API's models.
 
         print(f"lorakeet {__version__}")
         parser.exit()
@@ -71,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Runs the command that the arguments name, and returns its exit status."""
     arguments = _parser().parse_args(argv)
     if arguments.command == "watch":
         from lorakeet_cli.watch import watch

@@ -1,8 +1,7 @@
-"""In a manifest that the command line reads, paths are relative to the manifest."""
+"""This module resolves the paths in a manifest, which on the command line are relative to the manifest's folder."""
 
 import os
 from pathlib import Path
-from typing import Any
 
 from lorakeet import FineTuneJob
 from lorakeet.manifest import parse_job
@@ -10,7 +9,9 @@ from lorakeet.uris import split_uri
 
 
 def with_absolute_paths(job: FineTuneJob, folder: Path) -> FineTuneJob:
-    def resolve(node: Any) -> None:
+    """Returns the job with each plain path in its URIs made absolute."""
+
+    def resolve(node: object) -> None:
         for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
             resolve(child)
         if isinstance(node, dict) and "uri" in node and not split_uri(node["uri"])[0]:

@@ -1,4 +1,4 @@
-"""`lorakeet watch`: follows a job in a cluster. It asks through kubectl, which knows every way to sign in."""
+"""`lorakeet watch` follows a job in a cluster. It asks through kubectl, which knows every way to sign in."""
 
 import json
 import shutil
@@ -23,18 +23,21 @@ _LEVELS = " ▁▂▃▄▅▆▇█"
 
 
 class _Unavailable(Exception):
-    pass
+    """kubectl could not get the job."""
 
 
 def watch(arguments: Namespace) -> int:
+    """Shows the job until it has an outcome, and returns the exit status for that outcome."""
     if not shutil.which("kubectl"):
         print("error: this command needs kubectl on the PATH", file=sys.stderr)
         return 1
-    screen, seen_at = _Screen(), None
+    screen = _Screen()
+    seen_at = None
     try:
         while True:
             try:
-                resource, seen_at = _fetch(arguments), time.monotonic()
+                resource = _fetch(arguments)
+                seen_at = time.monotonic()
             except _Unavailable as error:
                 if (gone := "(NotFound)" in str(error)) or not seen_at or time.monotonic() - seen_at > _OUTAGE_SECONDS:
                     hint = "; check the name, and give its namespace with -n" if gone and not seen_at else ""
@@ -57,7 +60,7 @@ def watch(arguments: Namespace) -> int:
 
 def _fetch(arguments: Namespace) -> Json:
     flags = [f"--{flag}={value}" for flag in ("namespace", "context") if (value := getattr(arguments, flag))]
-    name = arguments.name.rpartition("/")[2]  # as in ftj/NAME
+    name = arguments.name.rpartition("/")[2]  # The user may have typed ftj/NAME.
     command = ["kubectl", "get", f"{PLURAL}.{GROUP}/{name}", "--output=json", "--request-timeout=30s", *flags]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
     if done.returncode:
@@ -66,18 +69,20 @@ def _fetch(arguments: Namespace) -> Json:
 
 
 def _is_current(resource: Json, status: Status) -> bool:
-    """Right after an edit, the status still has the outcome from before it."""
+    """Returns whether the status describes the job as it is now. Right after an edit, it has the old outcome."""
     metadata = resource["metadata"]
     asked = metadata["generation"], metadata.get("annotations", {}).get(REQUESTED_AT)
     return asked == (status.observed_generation, status.last_handled_requested_at)
 
 
 def _show(screen: "_Screen", name: str, status: Status) -> int | None:
-    """The exit status, once the job has an outcome."""
-    ready, progress = status.ready, status.progress if status.phase != "Checking" else None
+    """Shows the status, and returns the exit status once the job has an outcome."""
+    ready = status.ready
+    progress = status.progress if status.phase != "Checking" else None
     assert ready
     state = f"{status.phase}{'' if ready.reason == status.phase else f' ({ready.reason})'}"
-    lines, figures = [f"{name}: {state}: {ready.message}"], _figures(progress) if progress else ""
+    lines = [f"{name}: {state}: {ready.message}"]
+    figures = _figures(progress) if progress else ""
     ended = status.phase in ("Succeeded", "Failed", "Suspended")
     if progress:
         done = 24 * progress.step // max(progress.total_steps, 1)
@@ -101,9 +106,12 @@ def _figures(progress: Progress) -> str:
 
 
 def curve(numbers: str) -> list[str]:
+    """Draws a status's `lossCurve` as lines of block characters."""
     if len(losses := [float(word) for word in numbers.split()]) < 2:
         return []
-    low, high, steps = min(losses), max(losses), len(_LEVELS) - 1
+    low = min(losses)
+    high = max(losses)
+    steps = len(_LEVELS) - 1
     heights = [1 + round((loss - low) / (high - low or 1) * (_CURVE_ROWS * steps - 1)) for loss in losses]
     labels = {_CURVE_ROWS - 1: f"{high:.3g}", 0: f"{low:.3g}"}
     return [
@@ -113,10 +121,11 @@ def curve(numbers: str) -> list[str]:
 
 
 class _Screen:
-    """Redraws in place on a terminal. Elsewhere it adds lines, and only for news."""
+    """A screen redraws its lines on a terminal. Elsewhere it adds lines, and only for news."""
 
     def __init__(self) -> None:
-        self.live, self._height = sys.stderr.isatty(), 0
+        self.live = sys.stderr.isatty()
+        self._height = 0
         self._news: object = None
 
     def show(self, lines: list[str], news: object) -> None:

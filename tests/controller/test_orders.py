@@ -62,5 +62,5 @@ def test_never_two_trainers_and_the_last_spec_always_wins(actions):
     assert status["adapter"]["uri"] == f"s3://adapters/out/job-{run_hash(world.resource['spec'])}/adapter"
     output, exported = world.resource["spec"]["output"], status.get("exported", {})
     assert exported.get("merged") == (status["adapter"]["uri"][:-7] + "merged" if output.get("merge") else None)
-    assert exported.get("published", []) == [place["uri"] for place in output.get("publish", [])]
+    assert exported.get("published", []) == [target["uri"] for target in output.get("publish", [])]
     assert (last.status.dump(), last.create, last.delete, last.events) == (status, [], [], [])

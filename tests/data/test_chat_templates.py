@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from lorakeet.data import Dataset, Tokenizer
 from lorakeet_trainer.data.chat import FIXED_DATE
 from lorakeet_trainer.data.encode import Encoder
-from lorakeet_trainer.data.example import BadRow
+from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.shapes import RowReader
 from lorakeet_trainer.data.vocabulary import Vocabulary
 from tests.support.models import make_tokenizer
@@ -76,7 +76,8 @@ def tool_talk(arguments):
 
 class Family:
     def __init__(self, name, stops=None):
-        self.name, stops = name, stops or FAMILIES[name]
+        self.name = name
+        stops = stops or FAMILIES[name]
         source = (TEMPLATES / f"{name}.jinja").read_text()
         tags = re.findall(r"<[|｜][^<>\s'\"]+[|｜]>|<\w+_of_turn>|</?think>|\[/?[A-Z_]{4,}\]", source)
         self.tokenizer = make_tokenizer(source, sorted({*tags, *stops}), eos=stops[0])
@@ -162,7 +163,8 @@ def test_tool_calls_are_trained_and_results_are_not(name, arguments):
 
 def test_reasoning_is_trained_where_serving_shows_it():
     messages = talk("One?", "First.", "Two?", "Second.")
-    messages[1]["reasoning_content"], messages[3]["thinking"] = "early thought", "late thought"
+    messages[1]["reasoning_content"] = "early thought"
+    messages[3]["thinking"] = "late thought"
     text, spans = Family("qwen3").encode(messages)
     assert spans == ["First.<|im_end|>", "<think>\nlate thought\n</think>\n\nSecond.<|im_end|>"]
     assert "early thought" not in text

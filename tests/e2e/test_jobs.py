@@ -126,8 +126,8 @@ def test_model_data_and_output_on_a_claim(cluster, project):
     admin("cp", project.folder / "rows.jsonl", "root:/claim/rows.jsonl")
     admin("exec", "root", "--", "chmod", "-R", "a+rwX", "/claim")
 
-    places = {"model": {"uri": "pvc://shared/model"}, "datasets": [{"uri": "pvc://shared/rows.jsonl"}]}
-    cluster.submit("claimed", output={"uri": "pvc://shared/out"}, resources={"gpus": 0}, **places)
+    uris = {"model": {"uri": "pvc://shared/model"}, "datasets": [{"uri": "pvc://shared/rows.jsonl"}]}
+    cluster.submit("claimed", output={"uri": "pvc://shared/out"}, resources={"gpus": 0}, **uris)
     status = cluster.finished("claimed")
     assert json.loads(admin("exec", "root", "--", "cat", "/claim/out/latest.json"))["adapter"] == status["adapter"]
 

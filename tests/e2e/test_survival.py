@@ -15,7 +15,10 @@ class Follower:
     """Keeps each training pod's log, which goes when the pod does."""
 
     def __init__(self, cluster, name):
-        self._cluster, self._name, self._seen, self._logs = cluster, name, set(), []
+        self._cluster = cluster
+        self._name = name
+        self._seen = set()
+        self._logs = []
 
     def next_pods(self, count=1):
         """Waits until new pods are training."""
@@ -46,11 +49,9 @@ def test_one_job_survives_everything_and_ends_with_the_unbroken_runs_adapter(clu
     spec = {"training": {"maxSteps": 2500}, "lora": {"dropout": 0.1}, "resources": {"gpus": 1}, "maxRetries": 0}
     cluster.submit("unbroken", **spec | {"resources": {"gpus": 0}})
     cluster.submit("harried", checkpoint={"everySeconds": 5}, **spec)
-    follower, system, storage = (
-        Follower(cluster, "harried"),
-        Kube(cluster.kubeconfig, "lorakeet"),
-        Kube(cluster.kubeconfig, "s3"),
-    )
+    follower = Follower(cluster, "harried")
+    system = Kube(cluster.kubeconfig, "lorakeet")
+    storage = Kube(cluster.kubeconfig, "s3")
 
     evict(cluster, *follower.next_pods())
 

@@ -50,7 +50,8 @@ def test_added_tokens_are_in_the_embeddings_the_tokenizer_and_the_stops(project,
     project.write("rows.jsonl", jsonl({"prompt": r["prompt"] + "<role>", "completion": "red bird"} for r in rows(6)))
     spec = {"tokenizer": TOKENS, "lora": {"modulesToSave": whole}, "training": {"maxSteps": 40, "learningRate": 0.02}}
     ran = project.run(base=base, **spec, **MERGE)
-    model, tokenizer = assert_merged(ran.merged, base, ran.adapter), AutoTokenizer.from_pretrained(ran.merged)
+    model = assert_merged(ran.merged, base, ran.adapter)
+    tokenizer = AutoTokenizer.from_pretrained(ran.merged)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     prompt = tokenizer(rows(6)[0]["prompt"] + "<role>", return_tensors="pt")
     answer = model.generate(**prompt, max_new_tokens=9)[0, prompt.input_ids.shape[1] :]
@@ -83,13 +84,15 @@ def test_a_sharded_model_from_the_hub_goes_through_one_shard_at_a_time(project, 
     load_plain(project.models(), dtype=torch.float16).save_pretrained(base, max_shard_size="60KB")
     monkeypatch.setattr(merge, "MERGED_SHARD_BYTES", 70_000)
     monkeypatch.setattr("tempfile.tempdir", str(scratch := project.write("scratch/keep", "").parent))
-    on_disk, save = [], merge.safetensors.torch.save_file
+    on_disk = []
+    save = merge.safetensors.torch.save_file
 
     def counting(*arguments):
         save(*arguments)
         on_disk.append(len(list(scratch.rglob("model-*.safetensors"))))
 
-    repos, spec = {"org/model": {"main": files_of(base)}}, {"base": "hf://org/model"}
+    repos = {"org/model": {"main": files_of(base)}}
+    spec = {"base": "hf://org/model"}
     with hub(project.folder / "hub", repos):
         project.run(**spec)
     repos["org/model"] = {"main": {"config.json": b"{}"}, "old": files_of(base)}
@@ -107,7 +110,8 @@ def test_a_sharded_model_from_the_hub_goes_through_one_shard_at_a_time(project, 
 
 
 def test_merge_is_added_to_a_finished_run_done_once_and_mended(project):
-    trained, ran = project.run(), project.run(**MERGE)
+    trained = project.run()
+    ran = project.run(**MERGE)
     assert ran.status["adapter"] == trained.status["adapter"] and "step 1/" not in ran.log
     assert "merging" in ran.log and "merging" not in project.run(**MERGE).log
     (ran.merged / "model.safetensors").write_bytes(b"cut short")

@@ -22,7 +22,7 @@ def without(files, *names):
 
 @pytest.fixture
 def changes(monkeypatch):
-    """Each write and delete in a place called `live`. The one numbered `fatal` fails."""
+    """Each write and delete in a folder called `live`. The one numbered `fatal` fails."""
 
     class Changes(list):
         fatal = None
@@ -75,7 +75,8 @@ def test_only_its_own_stale_files_are_removed(project, monkeypatch):
 
 
 def test_a_failure_at_any_point_leaves_no_loadable_mixture_and_is_mended(project, changes):
-    live, saved = project.folder / "live", project.folder / "saved"
+    live = project.folder / "live"
+    saved = project.folder / "saved"
     old = files_of(project.run(**to(live)).adapter)
     shutil.copytree(live, saved)
     changes.clear()

@@ -17,7 +17,8 @@ from lorakeet.manifest import parse_job
 from lorakeet.uris import join_uri
 from lorakeet_trainer.compat import peft
 from lorakeet_trainer.data.encode import Encoder
-from lorakeet_trainer.data.example import BadRow, Example
+from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.parsed_row import ParsedRow
 from lorakeet_trainer.device import device_of_rank
 from lorakeet_trainer.model.inputs import open_inputs
 from lorakeet_trainer.model.skeleton import auto_class
@@ -85,10 +86,10 @@ class Conversation:
     def prompt_ids(self, text: str) -> list[int]:
         """Returns the tokens that would come before the answer in a training example."""
         if self._kind == "text":
-            example = Example("text", text=f"{text}{self._marker}x" if self._marker else text)
+            example = ParsedRow("text", text=f"{text}{self._marker}x" if self._marker else text)
         else:
             turns = [{"role": "user", "content": text}, {"role": "assistant", "content": "x"}]
-            example = Example("pair" if self._kind == "tokens" else self._kind, self._messages + turns)
+            example = ParsedRow("pair" if self._kind == "tokens" else self._kind, self._messages + turns)
         try:
             draft = self._encoder.draft(example)
         except BadRow as error:

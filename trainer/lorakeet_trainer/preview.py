@@ -1,4 +1,4 @@
-"""The first training examples, exactly as the check would store them."""
+"""This module shows the first training examples, exactly as the check would store them."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,20 +14,25 @@ from lorakeet_trainer.process.reporter import Reporter
 
 @dataclass(frozen=True)
 class Preview:
+    """A preview is one example, as tokens and as text."""
+
     input_ids: list[int]
     labels: list[int]
-    pieces: list[tuple[bool, str]]  # the text in runs, each with whether it is trained
+    pieces: list[tuple[bool, str]]  # The text comes in runs, each with whether it is trained.
 
 
 def preview(spec: Spec, count: int, scratch: Path) -> Iterator[Preview]:
+    """Yields the first `count` training examples."""
     inputs = open_inputs(spec, scratch)
-    # A row at a time, so that a fault further down does not hide the rows before it.
+    # Rows are read one at a time, so that a fault further down does not hide the rows before it.
     pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, Reporter().notify, batch=1)
     for tokens in itertools.islice((tokens for held, tokens in pipeline.examples() if not held), count):
         labels = [token if target else IGNORED for token, target in zip(tokens.ids, tokens.mask, strict=True)]
-        pieces, end, shown = [], 0, 0
+        pieces = []
+        end = 0
+        shown = 0
         for target, run in itertools.groupby(tokens.mask):
-            # Decoded from the start: on its own, a run could lose its leading space.
+            # The text is decoded from its start, because a run on its own could lose its leading space.
             end += len(list(run))
             text = inputs.vocabulary.backend.decode(tokens.ids[:end], skip_special_tokens=False)
             pieces.append((bool(target), text[shown:]))

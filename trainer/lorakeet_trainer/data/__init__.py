@@ -1,1 +1,1 @@
-"""From rows to tokens."""
+"""This package reads a job's data sets, and turns their rows into tokens."""

@@ -1,4 +1,4 @@
-"""Renders a conversation as serving does, and finds the assistant's turns in the text, for any chat template.
+"""This module renders a conversation as serving does, and finds the assistant's turns under any chat template.
 
 The conversation is rendered twice: as it is, and with a mark at the edges of each message's content. Taking the marks
 out must give the first text again, which proves that their positions hold for it. A turn starts where the generation
@@ -18,7 +18,7 @@ from typing import Any
 from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.compat import compile_chat_template
-from lorakeet_trainer.data.example import BadRow
+from lorakeet_trainer.data.errors import BadRow
 
 # Some templates print today's date. The tokens, and so the run id, must not change at midnight.
 FIXED_DATE = datetime(2025, 1, 1)
@@ -26,35 +26,42 @@ _MARK = re.compile(r"Qx7(\d+)([ab])Qx7")
 _PIECE = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
 _FIX = "set tokenizer.chatTemplate to one that does"
 
-Marks = dict[tuple[int, str], int]  # (message, "a" for its start or "b" for its end) -> position
+# It gives a position in the text for a message's index and an edge: "a" is the content's start, and "b" its end.
+Marks = dict[tuple[int, str], int]
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    index: int  # of the message
+    """A turn says where the assistant's message with this index stands in the rendered text."""
+
+    index: int
     start: int
     content_end: int
     end: int
 
 
 def _marked(index: int, message: Json) -> Json:
+    """Returns the message with marks at the edges of its content."""
     content = message["content"]
     if "tool_calls" in message or (message["role"] in ("system", "assistant") and not content.strip()):
-        return message  # templates test whether these are empty, and a mark would change the answer
-    # Inside the white space, which templates may trim.
-    start, end = len(content) - len(content.lstrip()), len(content.rstrip())
+        return message  # Templates test whether these are empty, and a mark would change the answer.
+    # The marks go inside the white space, which templates may trim.
+    start = len(content) - len(content.lstrip())
+    end = len(content.rstrip())
     if message["role"] != "assistant":
         end = max(start, end)
         return message | {
             "content": f"{content[:start]}Qx7{index}aQx7{content[start:end]}Qx7{index}bQx7{content[end:]}"
         }
-    # Only its end: templates look for reasoning at the start.
+    # An answer is marked only at its end, because templates look for reasoning at its start.
     return message | {"content": f"{content[:end]}Qx7{index}bQx7{content[end:]}"}
 
 
 def _unmarked(text: str) -> tuple[str, Marks]:
+    """Returns the text without its marks, and where they stood."""
     parts = _MARK.split(text)
-    marks, position = {}, 0
+    marks = {}
+    position = 0
     for at in range(1, len(parts), 3):
         position += len(parts[at - 1])
         marks[int(parts[at]), parts[at + 1]] = position
@@ -62,7 +69,7 @@ def _unmarked(text: str) -> tuple[str, Marks]:
 
 
 def _agreement(expected: str, text: str, at: int) -> int:
-    """How much of `expected` stands in the text at that position, in whole tags and words."""
+    """Returns how much of `expected` stands in the text at that position, in whole tags and words."""
     if text.startswith(expected, at):
         return len(expected)
     return next(
@@ -72,15 +79,18 @@ def _agreement(expected: str, text: str, at: int) -> int:
 
 @cache
 def _compiled(source: str) -> Any:
-    """As `apply_chat_template` compiles it. That function itself cannot be given another clock."""
+    """Compiles a template as `apply_chat_template` does. That function itself cannot be given another clock."""
     template = compile_chat_template(source)
-    template.globals = dict(template.globals)  # a ChainMap, which takes longer to copy than a short row to render
+    template.globals = dict(template.globals)  # Copying a ChainMap takes longer than rendering a short row.
     return template
 
 
 class ChatFormat:
+    """A chat format knows how a tokenizer's template opens and closes an answer."""
+
     def __init__(self, tokenizer: Any, stops: list[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer = tokenizer
+        self._stops = stops
         specials = sorted({*tokenizer.get_added_vocab(), *stops}, key=len, reverse=True)
         self._special = re.compile("|".join(re.escape(token) for token in specials if token.strip()) or "$^")
         self._variables = tokenizer.special_tokens_map | {"documents": None, "strftime_now": FIXED_DATE.strftime}
@@ -113,7 +123,7 @@ class ChatFormat:
         self._closings = {False: self._closing(between, shared), True: self._closing(last, shared)}
 
     def _closing(self, after: str, shared: str) -> str:
-        """The start of what follows an answer that the model must itself produce."""
+        """Returns the part of what follows an answer that the model must itself produce."""
         if stops := [after.index(stop) + len(stop) for stop in self._stops if stop in after]:
             return after[: min(stops)]
         if ends := [match.end() for match in self._special.finditer(shared)]:
@@ -122,12 +132,12 @@ class ChatFormat:
         return first[0] if first else shared
 
     def opens_answer(self, text: str) -> bool:
-        """Whether the text already holds this template's own opening of an answer."""
+        """Returns whether the text already holds this template's own opening of an answer."""
         return bool(self._special.search(self._header)) and self._header.strip() in text
 
     @cached_property
     def end_tokens(self) -> list[str]:
-        """The tokens that end an answer."""
+        """Returns the tokens that end an answer."""
         closings = [self._special.findall(closing) for closing in self._closings.values()]
         # gpt-oss closes earlier answers with a token that does not end a reply, so the last answer decides.
         return (closings[1] or closings[0])[-1:]
@@ -140,19 +150,19 @@ class ChatFormat:
             text: str = template.render(
                 self._variables, messages=messages, tools=tools, add_generation_prompt=generation
             )
-        except Exception as error:  # a template can raise anything
+        except Exception as error:  # A template can raise anything.
             raise BadRow(f"the chat template refuses the conversation: {error}") from None
         return text
 
     def _after(self, marked: list[Json], tools: list[Json] | None, generation: bool) -> str:
-        """What the template prints after the last message's content."""
+        """Returns what the template prints after the last message's content."""
         text, marks = _unmarked(self._apply(marked, tools, generation))
         key = (len(marked) - 1, "b")
         return text[marks[key] :] if key in marks else ""
 
     @cached_property
     def _call_style(self) -> tuple[bool, bool]:
-        """Whether the template takes arguments as JSON text, and None for an empty content beside them."""
+        """Returns whether the template takes a call's arguments as JSON text, and whether None for empty content."""
         call = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": "va lue"}}}
         talk: list[Json] = [
             {"role": "user", "content": "Go."},
@@ -166,7 +176,7 @@ class ChatFormat:
         raise BadRow(f"the chat template does not print tool calls; {_FIX}")
 
     def render(self, messages: list[Json], tools: list[Json] | None) -> tuple[str, list[Turn]]:
-        """The text, and each assistant turn that says something."""
+        """Returns the conversation's text, and each assistant turn that says something."""
         if any("tool_calls" in message for message in messages):
             messages = [_styled(message, *self._call_style) for message in messages]
         marked = [_marked(index, message) for index, message in enumerate(messages)]
@@ -191,6 +201,7 @@ class ChatFormat:
         return text, turns
 
     def _start(self, text: str, marks: Marks, before: list[Json], tools: list[Json] | None, done: int) -> int:
+        """Returns where the answer to the messages in `before` starts. Earlier turns end at `done`."""
         anchor = marks.get((len(before) - 1, "b"))
         if anchor is None or before[-1]["role"] == "assistant":
             at = text.find(self._header, done) if self._header.strip() else -1
@@ -204,7 +215,8 @@ class ChatFormat:
     def _turn(
         self, text: str, marks: Marks, marked: list[Json], tools: list[Json] | None, index: int, start: int
     ) -> Turn:
-        message, last = marked[index], index == len(marked) - 1
+        message = marked[index]
+        last = index == len(marked) - 1
         if "tool_calls" in message:
             end = self._end_of_calls(text, marks, marked, tools, index, start)
             names = Counter(call["function"]["name"] for call in message["tool_calls"])
@@ -222,8 +234,10 @@ class ChatFormat:
     def _end_of_calls(
         self, text: str, marks: Marks, marked: list[Json], tools: list[Json] | None, index: int, start: int
     ) -> int:
+        """Returns where a turn with tool calls ends. Such a turn has no mark of its own."""
         own, own_marks = _unmarked(self._apply(marked[: index + 1], tools))
-        own, before = own.rstrip(), (index - 1, "b")
+        own = own.rstrip()
+        before = (index - 1, "b")
         if before in own_marks and text.startswith(tail := own[own_marks[before] :], marks[before]):
             end = marks[before] + len(tail)
             # GLM's turns have no end token. The next turn's first token is what stops the model.
@@ -239,6 +253,7 @@ class ChatFormat:
 
 
 def _styled(message: Json, text_arguments: bool, null_content: bool) -> Json:
+    """Returns the message with its tool calls in the form that a template takes."""
     if "tool_calls" not in message:
         return message
     calls = message["tool_calls"]

@@ -1,24 +1,35 @@
-"""Streams the rows of a CSV or TSV file as spreadsheets and people save them. Every cell stays text."""
+"""This module streams the rows of a CSV or TSV file as spreadsheets and people save them. Every cell stays text."""
 
 import csv
 import itertools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from lorakeet_trainer.data.example import BadFile, BadRow
+from lorakeet_trainer.data.errors import BadFile, BadRow
 from lorakeet_trainer.data.shapes import names_a_pair
 from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, folded
 
 _SEPARATORS = ",;\t|"
-_HEADER_LINES = 20  # how far down the header may be, below a title and notes
-_Header = tuple[int, str, list[str]]  # its line's index, the separator, and the names
+_HEADER_LINES = 20  # The header may be this far down, below a title and notes.
 
-csv.field_size_limit(MAX_ROW_CHARACTERS)
+
+class _Header(NamedTuple):
+    """A header is a line that may name the columns, read with one separator."""
+
+    line_index: int
+    separator: str
+    names: list[str]
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
 
 
 def csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> Iterator[tuple[int, Any]]:
+    """Yields each row below the header with its line number. A row with too few or too many cells is a BadRow."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
     top = list(itertools.islice(lines, _HEADER_LINES))
     if not (found := _find_header(top, is_header)):
         return
@@ -26,7 +37,7 @@ def csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> It
     named = [folded(name) for name in names if name]
     if repeated := [name for name in names if named.count(folded(name)) > 1]:
         raise BadFile(index + 1, f"the column {repeated[0]!r} appears twice; rename one")
-    # `a, "b, c"`: where the header has a space after each separator, those spaces are layout and not text.
+    # Where the header has a space after each separator, as in `a, "b, c"`, those spaces are layout and not text.
     spaced = separator != "\t" and len(names) > 1 and top[index].count(separator + " ") >= len(names) - 1
     body = itertools.chain(top[index + 1 :], lines)
     reader = csv.reader(body, delimiter=separator, strict=True, skipinitialspace=spaced)
@@ -62,8 +73,8 @@ def _row(names: list[str], cells: list[str], separator: str) -> dict[str, str] |
 
 
 def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> _Header | None:
-    """The widest line whose names are usable. Failing that, the likeliest, so that an error can list its names."""
-    stated = re.fullmatch(r'"?sep=(.)"?\n', top[0]) if top else None  # Excel's way to state the separator
+    """Returns the widest line whose names are usable, or else the likeliest, so that an error can list its names."""
+    stated = re.fullmatch(r'"?sep=(.)"?\n', top[0]) if top else None  # Excel states the separator in this way.
     usable: list[_Header] = []
     others: list[_Header] = []
     for index, line in enumerate(top):
@@ -71,22 +82,22 @@ def _find_header(top: list[str], is_header: Callable[[list[str]], bool]) -> _Hea
             with suppress(csv.Error):
                 names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
                 if any(names) and not (stated and index == 0):
-                    (usable if is_header([n for n in names if n]) else others).append((index, separator, names))
-
-    def width(candidate: _Header) -> int:
-        return sum(map(bool, candidate[2]))
-
-    plausible = [c for c in others if width(c) > 1 and _short_names(c[2])]
+                    (usable if is_header([n for n in names if n]) else others).append(_Header(index, separator, names))
+    plausible = [header for header in others if header.width > 1 and _short_names(header.names)]
     if not usable:
         # A title with a comma in it is plausible too, and is often narrower than the table.
-        return max(plausible, key=lambda c: (names_a_pair(c[2]), _span(c[2])), default=next(iter(others), None))
-    best = max(usable, key=width)
-    if any(is_header([name]) for name in best[2] if name):
+        return max(
+            plausible,
+            key=lambda header: (names_a_pair(header.names), _span(header.names)),
+            default=next(iter(others), None),
+        )
+    best = max(usable, key=lambda header: header.width)
+    if any(is_header([name]) for name in best.names if name):
         # One word such as "Text" is a usable header, but it may be a cell below the real one, or a title above it.
         for rival in plausible:
-            above = rival[0] < best[0] and width(rival) >= width(best) > 1
-            below = rival[0] > best[0] and width(best) == 1 and width(rival) == len(best[2])
-            if rival[1] == best[1] and (above or below):
+            above = rival.line_index < best.line_index and rival.width >= best.width > 1
+            below = rival.line_index > best.line_index and best.width == 1 and rival.width == len(best.names)
+            if rival.separator == best.separator and (above or below):
                 return rival
     return best
 

@@ -1,73 +1,87 @@
-"""Turns examples into token ids and a mask of the targets."""
+"""This module turns parsed rows into token ids and a mask of the targets."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
+
+from tokenizers import Encoding
 
 from lorakeet.base import Json
 from lorakeet.data import Dataset
 from lorakeet_trainer.data.chat import Turn
-from lorakeet_trainer.data.example import BadRow, Example
+from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.parsed_row import ParsedRow
 from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE
 from lorakeet_trainer.data.vocabulary import Vocabulary
 
 
 @dataclass(slots=True)
 class Draft:
-    """An example as text. Drafts are tokenized many at a time, on all cores."""
+    """A draft is a row as text. Drafts are tokenized many at a time, on all cores."""
 
-    example: Example
+    row: ParsedRow
     text: str = ""
-    spans: list[tuple[int, int]] = field(default_factory=list)  # of the targets, in characters
-    bos: bool = False  # whether to start with the BOS token
-    eos: bool = False  # whether to append the EOS token
+    spans: list[tuple[int, int]] = field(default_factory=list)  # These ranges of characters are the targets.
+    bos: bool = False  # The tokens start with BOS.
+    eos: bool = False  # The tokens end with EOS.
     shortened: bool = False
 
 
 @dataclass(slots=True)
 class Tokens:
+    """This class holds a row's token ids, and which of them are targets."""
+
     ids: list[int]
-    mask: bytearray  # 1 for a target. The first token never is one, as nothing predicts it.
+    mask: bytearray  # A target has a 1. The first token never is one, as nothing predicts it.
 
 
 class Encoder:
-    """For one data set."""
+    """An encoder renders and tokenizes the rows of one data set."""
 
     def __init__(self, vocabulary: Vocabulary, dataset: Dataset, notify: Callable[[str, str], None]) -> None:
-        self._vocabulary, self._dataset, self._notify = vocabulary, dataset, notify
+        self._vocabulary = vocabulary
+        self._dataset = dataset
+        self._notify = notify
         self._caps = {"user": dataset.max_prompt_length, "assistant": dataset.max_completion_length}
 
-    def draft(self, example: Example) -> Draft:
-        if self._dataset.response_marker and example.kind != "text":
+    def draft(self, row: ParsedRow) -> Draft:
+        """Renders a row as text, with the spans of its targets."""
+        if self._dataset.response_marker and row.kind != "text":
             raise BadRow("`responseMarker` is for text rows, and this is not one; remove it, or name `columns.text`")
-        if example.kind == "tokens":
-            self._check_ids(example)
-            return Draft(example)
-        texts = [example.text, *(message["content"] for message in example.messages)]
+        if row.kind == "tokens":
+            self._check_ids(row)
+            return Draft(row)
+        texts = [row.text, *(message["content"] for message in row.messages)]
         if sum(map(len, texts)) > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LARGE)
         for text in texts:
             _check_characters(text)
-        draft = self._text(example) if example.kind == "text" else self._messages(example)
+        draft = self._text(row) if row.kind == "text" else self._messages(row)
         _check_characters(draft.text)
         if self._dataset.train_on == "all" and draft.spans:
             draft.spans = [(0, len(draft.text))]
         return draft
 
-    def tokenize(self, drafts: list[Draft]) -> list[Any]:
+    def tokenize(self, drafts: list[Draft]) -> list[Encoding]:
+        """Runs the tokenizer on a batch of drafts."""
         return self._vocabulary.backend.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
 
-    def tokens(self, draft: Draft, encoding: Any) -> Tokens:
-        """The one place where ids and masks are made."""
-        tokens = self._given(draft.example) if draft.example.kind == "tokens" else self._found(draft, encoding)
+    def tokens(self, draft: Draft, encoding: Encoding) -> Tokens:
+        """Returns a draft's ids and mask. No other function makes them."""
+        tokens = self._given(draft.row) if draft.row.kind == "tokens" else self._found(draft, encoding)
         if tokens.mask:
             tokens.mask[0] = 0
         return tokens
 
-    def _found(self, draft: Draft, encoding: Any) -> Tokens:
-        ids, vocabulary = encoding.ids, self._vocabulary
-        mask, positions, where = bytearray(len(ids)), range(len(ids)), encoding.token_to_chars
+    def _found(self, draft: Draft, encoding: Encoding) -> Tokens:
+        """Maps the draft's spans to tokens by their offsets, and adds BOS and EOS once."""
+        ids = encoding.ids
+        vocabulary = self._vocabulary
+        mask = bytearray(len(ids))
+        positions = range(len(ids))
+        # Every token has offsets, because the tokenizer has added none of its own.
+        where = cast(Callable[[int], tuple[int, int]], encoding.token_to_chars)
         # A token that straddles an edge, such as " yes" after "Answer: ", is a target.
         for start, end in draft.spans:
             first = bisect_right(positions, start, key=lambda at: where(at)[1]) if start else 0
@@ -83,78 +97,84 @@ class Encoder:
             mask.append(1)
         return Tokens(ids, mask)
 
-    def _given(self, example: Example) -> Tokens:
-        everything = example.trained is None or self._dataset.train_on == "all"
-        mask = bytearray(b"\1" * len(example.ids) if everything else example.trained or b"")
+    def _given(self, row: ParsedRow) -> Tokens:
+        """Returns the ids and mask of a row that came tokenized."""
+        everything = row.trained is None or self._dataset.train_on == "all"
+        mask = bytearray(b"\1" * len(row.ids) if everything else row.trained or b"")
         if self._dataset.train_on == "lastResponse":
             start = mask.rfind(0, 0, max(mask.rfind(1), 0)) + 1
             mask[:start] = bytes(start)
-        return Tokens(example.ids, mask)
+        return Tokens(row.ids, mask)
 
-    def _check_ids(self, example: Example) -> None:
-        self._require_parts("rows of token ids", has_response=example.trained is not None)
+    def _check_ids(self, row: ParsedRow) -> None:
+        self._require_parts("rows of token ids", has_response=row.trained is not None)
         size = self._vocabulary.size
-        if example.ids and not 0 <= min(example.ids) <= max(example.ids) < size:
-            stray = next(token for token in example.ids if not 0 <= token < size)
+        if row.ids and not 0 <= min(row.ids) <= max(row.ids) < size:
+            stray = next(token for token in row.ids if not 0 <= token < size)
             raise BadRow(
                 f"the token id {stray} is outside the model's {size} tokens; tokenize with this model's tokenizer"
             )
 
     def _require_parts(self, rows: str, has_response: bool = False) -> None:
+        """Refuses settings that need a prompt and a response, for rows that have no such parts."""
         if any(self._caps.values()):
             raise BadRow(f"maxPromptLength and maxCompletionLength do not apply to {rows}; use training.maxLength")
         if self._dataset.train_on in ("responses", "lastResponse") and not has_response:
             raise BadRow(f"{rows} have no response here; add `responseMarker` or labels, or set `trainOn: all`")
 
     def _head(self, text: str, role: str) -> str:
+        """Returns as much of the text as `maxPromptLength` or `maxCompletionLength` allows."""
         cap = self._caps.get(role)
         if not cap or len(encoding := self._vocabulary.backend.encode(text, add_special_tokens=False)) <= cap:
             return text
         # The two differ where a character is made of several tokens.
         return text[: min(encoding.token_to_chars(cap - 1)[1], encoding.token_to_chars(cap)[0])]
 
-    def _text(self, example: Example) -> Draft:
+    def _text(self, row: ParsedRow) -> Draft:
         if marker := self._dataset.response_marker:
-            before, found, after = example.text.rpartition(marker)
+            before, found, after = row.text.rpartition(marker)
             if not found:
                 raise BadRow(f"the text does not hold the responseMarker {marker!r}")
-            return self._plain(example, before, after, "", marker)
+            return self._plain(row, before, after, "", marker)
         self._require_parts("unmarked texts")
-        text = self._vocabulary.without_eos(example.text)
+        text = self._vocabulary.without_eos(row.text)
         spans = [(0, len(text))] if self._vocabulary.without_bos(text).strip() else []
-        return Draft(example, text, spans, bos=self._vocabulary.adds_bos, eos=True)
+        return Draft(row, text, spans, bos=self._vocabulary.adds_bos, eos=True)
 
-    def _plain(self, example: Example, prompt: str, answer: str, before: str, between: str) -> Draft:
+    def _plain(self, row: ParsedRow, prompt: str, answer: str, before: str, between: str) -> Draft:
+        """Joins a prompt and its answer without a chat template."""
         answer = self._vocabulary.without_eos(self._vocabulary.without_bos(answer))
-        kept_prompt, kept = self._head(prompt, "user"), self._head(answer, "assistant")
+        kept_prompt = self._head(prompt, "user")
+        kept = self._head(answer, "assistant")
         lead = f"{before}{self._vocabulary.without_bos(kept_prompt) if before else kept_prompt}{between}"
         spans = [(len(lead), len(lead) + len(kept))] if kept.strip() else []
         shortened = (kept_prompt, kept) != (prompt, answer)
-        return Draft(example, lead + kept, spans, self._vocabulary.adds_bos, eos=kept == answer, shortened=shortened)
+        return Draft(row, lead + kept, spans, self._vocabulary.adds_bos, eos=kept == answer, shortened=shortened)
 
-    def _messages(self, example: Example) -> Draft:
-        if example.kind != "conversation" and not example.messages[-2]["content"].strip():
+    def _messages(self, row: ParsedRow) -> Draft:
+        if row.kind != "conversation" and not row.messages[-2]["content"].strip():
             self._notify("EmptyPrompts", "some rows have an empty prompt; check that `columns` names the right one")
-        mode, has_template = self._dataset.chat, bool(self._vocabulary.tokenizer.chat_template)
-        if example.kind == "conversation" or example.tools or mode == "always" or (mode == "auto" and has_template):
+        mode = self._dataset.chat
+        has_template = bool(self._vocabulary.tokenizer.chat_template)
+        if row.kind == "conversation" or row.tools or mode == "always" or (mode == "auto" and has_template):
             if not has_template:
                 raise BadRow("the model has no chat template; use its instruct version, or set tokenizer.chatTemplate")
-            if example.kind == "pair" and self._vocabulary.chat.opens_answer(example.messages[-2]["content"]):
+            if row.kind == "pair" and self._vocabulary.chat.opens_answer(row.messages[-2]["content"]):
                 self._notify(
                     "AlreadyFormatted",
                     "prompts are in the chat format already and get wrapped again; set `chat: never`",
                 )
-            return self._chat(example)
-        *system, prompt, answer = (message["content"] for message in example.messages)
+            return self._chat(row)
+        *system, prompt, answer = (message["content"] for message in row.messages)
         before = f"{system[0]}\n\n" if system else ""
-        if example.kind == "instruction":
-            return self._plain(example, prompt, answer, f"{before}### Instruction:\n", "\n\n### Response:\n")
-        return self._plain(example, prompt, answer, before, "")
+        if row.kind == "instruction":
+            return self._plain(row, prompt, answer, f"{before}### Instruction:\n", "\n\n### Response:\n")
+        return self._plain(row, prompt, answer, before, "")
 
-    def _chat(self, example: Example) -> Draft:
+    def _chat(self, row: ParsedRow) -> Draft:
         messages: list[Json] = []
         cut = set()
-        for index, message in enumerate(example.messages):
+        for index, message in enumerate(row.messages):
             content = self._vocabulary.without_bos(message["content"])
             if message["role"] == "assistant":
                 content = self._vocabulary.without_eos(content, *self._vocabulary.chat.end_tokens)
@@ -164,8 +184,8 @@ class Encoder:
             messages.append(message | {"content": kept})
         if not any(message["role"] == "assistant" for message in messages):
             raise BadRow("the conversation has no assistant turn, so there is nothing to learn")
-        text, turns = self._vocabulary.chat.render(messages, example.tools)
-        self._notice_losses(messages, example.tools, text, turns)
+        text, turns = self._vocabulary.chat.render(messages, row.tools)
+        self._warn_of_dropped_parts(messages, row.tools, text, turns)
         turns = [turn for turn in turns if messages[turn.index].get("weight") != 0]
         if self._dataset.train_on == "lastResponse":
             last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
@@ -174,9 +194,11 @@ class Encoder:
         spans = [(turn.start, turn.content_end if turn.index in cut else turn.end) for turn in turns]
         if turns and turns[-1].index in cut:
             text = text[: turns[-1].content_end]
-        return Draft(example, text, spans, shortened=bool(cut))
+        return Draft(row, text, spans, shortened=bool(cut))
 
-    def _notice_losses(self, messages: list[Json], tools: list[Json] | None, text: str, turns: list[Turn]) -> None:
+    def _warn_of_dropped_parts(
+        self, messages: list[Json], tools: list[Json] | None, text: str, turns: list[Turn]
+    ) -> None:
         for turn in turns:
             said = messages[turn.index]["content"].rpartition("</think>")[2].strip()
             if "tool_calls" in messages[turn.index] and said not in text[turn.start : turn.end]:

@@ -1,11 +1,11 @@
-"""Streams the rows of a JSON file, which may be larger than memory."""
+"""This module streams the rows of a JSON file, which may be larger than memory."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from lorakeet_trainer.data.example import BadFile, BadRow
+from lorakeet_trainer.data.errors import BadFile, BadRow
 from lorakeet_trainer.data.values import DECODER, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, check_depth, check_utf8
 
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
@@ -13,7 +13,7 @@ _CHUNK = 1 << 16
 
 
 def json_rows(file: IO[str], key: str | None) -> Iterator[tuple[int, Any]]:
-    """The items of an array, of the array under `key`, or objects that follow one another as in JSONL."""
+    """Yields the items of an array, of the array under `key`, or objects that follow one another as in JSONL."""
     cursor = _Cursor(file)
     while next_character := cursor.peek():
         if key:
@@ -52,15 +52,20 @@ def _under_key(cursor: "_Cursor", key: str) -> Iterator[tuple[int, Any]]:
 
 
 class _Cursor:
+    """A cursor reads JSON values from a file one at a time, and knows which line it is on."""
+
     def __init__(self, file: IO[str]) -> None:
-        self._file, self._buffer, self._at = file, "", 0
+        self._file = file
+        self._buffer = ""
+        self._at = 0
         self.line = 1
 
     def _read_more(self) -> bool:
         rest = self._buffer[self._at :]
         chunk = self._file.read(max(_CHUNK, len(rest)))
         check_utf8(chunk, self.line + rest.count("\n"))
-        self._buffer, self._at = rest + chunk, 0
+        self._buffer = rest + chunk
+        self._at = 0
         return bool(chunk)
 
     def _move_to(self, position: int) -> None:
@@ -68,7 +73,7 @@ class _Cursor:
         self._at = position
 
     def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
+        """Returns the next character that is not white space, or an empty string at the end."""
         while True:
             space = _SPACE.match(self._buffer, self._at)
             assert space
@@ -77,6 +82,7 @@ class _Cursor:
                 return self._buffer[self._at : self._at + 1]
 
     def take(self, character: str) -> bool:
+        """Moves past the character if it comes next, and returns whether it did."""
         found = self.peek() == character
         self._at += found
         return found
@@ -87,6 +93,7 @@ class _Cursor:
             raise BadFile(self.line, f"not valid JSON: expected {character!r} and found {found}")
 
     def value(self, hint: str = "") -> tuple[int, Any]:
+        """Returns the next value with its line number. A value that is nested too deeply comes as its BadRow."""
         self.peek()
         line = self.line
         value, end = self._decode(hint)

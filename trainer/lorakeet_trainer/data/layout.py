@@ -1,4 +1,4 @@
-"""Picks a split's files out of a folder or Hub data set, by the conventions of the Hub and of `save_to_disk`."""
+"""This module picks a split's files out of a folder or Hub data set, as the Hub and `save_to_disk` lay them out."""
 
 import fnmatch
 import json
@@ -31,11 +31,12 @@ _NOT_DATA = re.compile(r"(readme|license|licence|notice|requirements)(\.\w+)?|(d
 
 
 def format_of(path: str) -> Format | None:
+    """Returns the format that a file's name implies, if it implies one."""
     return EXTENSIONS.get(PurePosixPath(path.lower().removesuffix(".gz")).suffix)
 
 
 def matching(pattern: str, paths: list[str]) -> list[str]:
-    """As a shell would: `*` stays inside a name, `**` crosses folders, and hidden files are left out."""
+    """Returns the paths that match a glob. `*` stays inside a name, `**` crosses folders, and no hidden file counts."""
 
     def matches(wanted: list[str], parts: list[str]) -> bool:
         if not wanted or not parts:
@@ -52,7 +53,7 @@ def _hidden(path: str) -> bool:
 
 
 def choose_files(dataset: Dataset, paths: list[str], read: Callable[[str], str]) -> list[str]:
-    """Raises LookupError with a message for the user."""
+    """Returns the files of the data set's subset and split, or raises LookupError with a message for the user."""
     if "README.md" in paths and (configs := _card_configs(read("README.md"))):
         return _from_card(dataset, configs, paths)
     prefix = ""
@@ -64,7 +65,7 @@ def choose_files(dataset: Dataset, paths: list[str], read: Callable[[str], str])
         _require("split", split, json.loads(read(f"{prefix}dataset_dict.json"))["splits"])
         prefix += f"{split}/"
     if {f"{prefix}state.json", f"{prefix}dataset_info.json"} <= set(paths):
-        # Only these: the folder may also hold the cache files of earlier `map` calls.
+        # Only the listed files count, because the folder may also hold the cache files of earlier `map` calls.
         return [prefix + file["filename"] for file in json.loads(read(f"{prefix}state.json"))["_data_files"]]
     below = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
     return [prefix + path for path in _by_name(dataset, below)]
@@ -76,6 +77,7 @@ def _require(field: str, wanted: str, present: list[str]) -> None:
 
 
 def _by_name(dataset: Dataset, paths: list[str]) -> list[str]:
+    """Returns the split's files, going by the words in their names."""
     paths = [path for path in paths if not _hidden(path) and not _NOT_DATA.fullmatch(path.split("/")[-1].lower())]
     if dataset.format == "auto":
         paths = [path for path in paths if format_of(path)]
@@ -115,6 +117,7 @@ def _card_configs(card: str) -> list[dict[str, Any]]:
 
 
 def _from_card(dataset: Dataset, configs: list[dict[str, Any]], paths: list[str]) -> list[str]:
+    """Returns the split's files, going by the configurations in the data set's card."""
     by_name = {str(config.get("config_name", "default")): config for config in configs}
     default = next((name for name, config in by_name.items() if config.get("default") or len(configs) == 1), "default")
     subset = dataset.subset or default

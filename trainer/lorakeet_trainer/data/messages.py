@@ -1,13 +1,13 @@
-"""Brings OpenAI and ShareGPT conversations into the form that chat templates take."""
+"""This module brings OpenAI and ShareGPT conversations into the form that chat templates take."""
 
 import json
 from typing import Any
 
 from lorakeet.base import Json
-from lorakeet_trainer.data.example import BadRow
+from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.values import as_list, as_text, folded, parse_json
 
-MAX_TURNS = 2000  # a turn after a tool result costs a rendering of all before it
+MAX_TURNS = 2000  # Each turn after a tool result costs a rendering of all the turns before it.
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -20,6 +20,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def read_messages(value: Any, what: str) -> list[Json]:
+    """Returns a conversation's messages in OpenAI's form. `what` names the column in errors."""
     turns = as_list(value, what)
     if len(turns) > MAX_TURNS:
         raise BadRow(f"{what} has {len(turns)} turns, over the limit of {MAX_TURNS}; split the conversation")
@@ -35,10 +36,12 @@ def _message(turn: Any, what: str) -> Json:
     spelling = folded(as_text(spelling, f"the role of {what}"))
     if spelling not in _ROLE_OF:
         raise BadRow(f"{what} has the unknown role {spelling!r}; use system, user, assistant or tool")
-    role, content = _ROLE_OF[spelling], turn.get("content", turn.get("value"))
+    role = _ROLE_OF[spelling]
+    content = turn.get("content", turn.get("value"))
     calls = turn.get("tool_calls") or turn.get("function_call")
     if spelling in ("function_call", "tool_call"):
-        calls, content = content, None
+        calls = content
+        content = None
     message: Json = {"role": role, "content": "" if calls and content is None else _content(content, role, what)}
     message |= {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
     if role != "assistant":
@@ -87,7 +90,7 @@ def _as_object(value: Any, what: str) -> Json:
 
 
 def _function(value: Any, what: str) -> tuple[Json, Json]:
-    """A tool or call, and its function: the same object where OpenAI's wrapper is left out."""
+    """Returns a tool or call, and its function. They are the same object where OpenAI's wrapper is left out."""
     outer = _as_object(value, what)
     function = _as_object(outer.get("function") or outer, what)
     if not function.get("name") or not isinstance(function["name"], str):
@@ -103,7 +106,10 @@ def _call(value: Any, what: str) -> Json:
 
 
 def _link_calls(messages: list[Json]) -> None:
-    """ShareGPT has no call ids, and some templates need them. Mistral's takes nine letters and digits."""
+    """Gives each tool call an id, and each result the id of its call.
+
+    ShareGPT has no ids, and some templates need them. Mistral's takes nine letters and digits.
+    """
     waiting: list[Json] = []
     count = 0
     for message in messages:
@@ -119,5 +125,6 @@ def _link_calls(messages: list[Json]) -> None:
 
 
 def read_tools(value: Any, what: str) -> list[Json] | None:
+    """Returns tool definitions in OpenAI's form, or None if there are none."""
     tools = [_function(tool, f"a tool in {what}") for tool in as_list(value, what)] if value else []
     return [{"type": "function", "function": function} for _, function in tools] or None

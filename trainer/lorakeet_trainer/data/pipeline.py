@@ -1,4 +1,4 @@
-"""From a job's data sets to a stream of tokenized examples, with an account of what was cut or left out."""
+"""This module streams a job's data sets as tokenized examples, and counts what was truncated or left out."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.uris import without_query
 from lorakeet_trainer.data.encode import Draft, Encoder, Tokens
-from lorakeet_trainer.data.example import BadFile, BadRow
+from lorakeet_trainer.data.errors import BadFile, BadRow
 from lorakeet_trainer.data.readers import read_rows
 from lorakeet_trainer.data.shapes import RowReader
 from lorakeet_trainer.data.sources import data_files
@@ -27,24 +27,30 @@ T = TypeVar("T")
 
 
 class Pipeline:
+    """A pipeline makes one pass over a job's data. Its counts are complete once `examples` has ended."""
+
     def __init__(
         self, spec: Spec, vocabulary: Vocabulary, max_length: int, notify: Callable[[str, str], None], batch: int = 256
     ) -> None:
-        self._spec, self._vocabulary, self._max_length = spec, vocabulary, max_length
-        self._notify, self._batch = notify, batch
-        self.skipped: Counter[str] = Counter()  # by cause
+        self._spec = spec
+        self._vocabulary = vocabulary
+        self._max_length = max_length
+        self._notify = notify
+        self._batch = batch
+        self.skipped: Counter[str] = Counter()  # Rows are counted by cause.
         self.truncated = 0
         self.first_kind: str | None = None
-        self._files: set[str] = set()  # those read so far
-        self._first: dict[str, str] = {}  # where each cause was first met
+        self._files: set[str] = set()  # These have been read so far.
+        self._first: dict[str, str] = {}  # It says where each cause was first met.
 
     def examples(self) -> Iterator[tuple[bool, Tokens]]:
-        """In file order, each with whether it is for evaluation."""
+        """Yields the examples in file order, each with whether it is for evaluation."""
         evaluation = self._spec.evaluation
         rows = itertools.chain.from_iterable(map(self._rows, self._spec.datasets))
         for held, pieces in hold_out(rows, evaluation.fraction, self._spec.training.seed):
             yield from ((held, tokens) for tokens in pieces)
-        trained_on, self._files = self._files, set()
+        trained_on = self._files
+        self._files = set()
         for dataset in evaluation.datasets:
             yield from ((True, tokens) for pieces in self._rows(dataset) for tokens in pieces)
         if both := trained_on & self._files:
@@ -65,9 +71,11 @@ class Pipeline:
         self._first.setdefault(cause, where)
 
     def _rows(self, dataset: Dataset) -> Iterator[list[Tokens]]:
-        """The examples of each usable row: several where it is split."""
-        reader, encoder = RowReader(dataset, self._notify), Encoder(self._vocabulary, dataset, self._notify)
-        before, usable = self.skipped.copy(), False
+        """Yields the examples of each usable row. A row that is split has several."""
+        reader = RowReader(dataset, self._notify)
+        encoder = Encoder(self._vocabulary, dataset, self._notify)
+        before = self.skipped.copy()
+        usable = False
         for where, draft, tokens in self._encoded(encoder, self._batches(self._drafts(dataset, reader, encoder))):
             if pieces := self._fit(dataset, where, draft, tokens):
                 usable = True
@@ -85,7 +93,7 @@ class Pipeline:
     def _encoded(
         self, encoder: Encoder, batches: Iterator[list[tuple[str, Draft]]]
     ) -> Iterator[tuple[str, Draft, Tokens]]:
-        """The tokenizer works without Python's lock, so it takes each batch while the next is being read."""
+        """Tokenizes each batch while the next is being read, which the tokenizer can do without Python's lock."""
         waiting: deque[tuple[list[tuple[str, Draft]], Future[list[Any]]]] = deque()
         ahead = 1 if self._batch > 1 else 0
         with ThreadPoolExecutor(1) as pool:
@@ -97,13 +105,15 @@ class Pipeline:
                         yield where, draft, encoder.tokens(draft, encoding)
 
     def _batches(self, drafts: Iterator[tuple[str, Draft]]) -> Iterator[list[tuple[str, Draft]]]:
-        batch, size = [], 0
+        batch = []
+        size = 0
         for where, draft in drafts:
             batch.append((where, draft))
-            size += len(draft.text) + len(draft.example.ids)
+            size += len(draft.text) + len(draft.row.ids)
             if len(batch) >= self._batch or size >= _BATCH_CHARACTERS:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
         yield batch
 
     def _drafts(self, dataset: Dataset, reader: RowReader, encoder: Encoder) -> Iterator[tuple[str, Draft]]:
@@ -113,27 +123,30 @@ class Pipeline:
                 try:
                     if isinstance(row, BadRow):
                         raise row
-                    example = reader.read(row)
+                    parsed = reader.read(row)
                     # A row with a misspelt key would otherwise be trained on its `text` column, unnoticed.
-                    if example.kind == "text" and structured and len(row) > 1:
+                    if parsed.kind == "text" and structured and len(row) > 1:
                         raise BadRow(f"the rows before have answers, and this one has only {', '.join(map(repr, row))}")
-                    self.first_kind = self.first_kind or example.kind
-                    structured |= example.kind != "text"
-                    yield where, encoder.draft(example)
+                    self.first_kind = self.first_kind or parsed.kind
+                    structured |= parsed.kind != "text"
+                    yield where, encoder.draft(parsed)
                 except BadRow as error:
                     if dataset.on_invalid == "fail":
                         raise Failure(Reason.INVALID_DATASET, f"{where}: {error}") from None
                     self._skip("invalid", f"{where} ({error})")
 
     def _fit(self, dataset: Dataset, where: str, draft: Draft, tokens: Tokens) -> list[Tokens]:
+        """Applies `onTooLong` to a row, and returns its examples. It returns none for a row that is skipped."""
         if 1 not in tokens.mask:
             self._skip("with an empty answer", where)
             return []
-        limit, pieces, shortened = self._max_length, [tokens], draft.shortened
+        limit = self._max_length
+        pieces = [tokens]
+        shortened = draft.shortened
         if len(tokens.ids) > limit:
             action = dataset.on_too_long
             if action == "auto":
-                action = "split" if draft.example.kind == "text" and not dataset.response_marker else "truncate"
+                action = "split" if draft.row.kind == "text" and not dataset.response_marker else "truncate"
             if action == "fail":
                 fix = "raise training.maxLength, or set onTooLong to truncate, split or skip"
                 raise Failure(
@@ -153,11 +166,13 @@ class Pipeline:
         return pieces
 
     def _split(self, tokens: Tokens) -> list[Tokens]:
-        """Each piece starts with BOS where the model uses one, or else with the last token of the piece before.
+        """Splits a long row into pieces that fit.
 
-        Either way its first token is only context, so no target is lost.
+        Each piece starts with BOS where the model uses one, or else with the last token of the piece before. Either
+        way its first token is only context, so no target is lost.
         """
-        pieces, step = [], self._max_length - 1
+        pieces = []
+        step = self._max_length - 1
         for at in range(1, len(tokens.ids), step):
             first = self._vocabulary.bos_id if self._vocabulary.adds_bos and at > 1 else tokens.ids[at - 1]
             pieces.append(Tokens([first, *tokens.ids[at : at + step]], bytearray(1) + tokens.mask[at : at + step]))
@@ -165,6 +180,7 @@ class Pipeline:
 
 
 def raw_rows(dataset: Dataset, reader: RowReader, opened: set[str]) -> Generator[tuple[str, Any]]:
+    """Yields each row of a data set as its file has it, with its file and line. It adds the files to `opened`."""
     with tempfile.TemporaryDirectory() as listing:
         files = data_files(dataset, Path(listing))
     for file in files:
@@ -191,7 +207,8 @@ def hold_out(rows: Iterable[T], fraction: float | None, seed: int) -> Iterator[t
         start, end = (math.ceil(round(edge / fraction, 6)) for edge in (stretch, stretch + 1))
         return start + int(draw() * (end - start))
 
-    held, chosen = 0, pick(0)
+    held = 0
+    chosen = pick(0)
     for index, (row, following) in enumerate(itertools.pairwise(itertools.chain(rows, [None]))):
         assert row is not None
         if index == chosen or (following is None and not held):

@@ -1,4 +1,4 @@
-"""Streams the rows of a local file, each with its line number."""
+"""This module streams the rows of a local file, each with its line number."""
 
 import gzip
 import zlib
@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from lorakeet.data import Format
 from lorakeet_trainer.data.csv_rows import csv_rows
-from lorakeet_trainer.data.example import BadFile, BadRow
+from lorakeet_trainer.data.errors import BadFile, BadRow
 from lorakeet_trainer.data.json_rows import json_rows
 from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, check_utf8, parse_json
 
@@ -17,7 +17,7 @@ Rows = Iterator[tuple[int, Any]]
 
 
 def read_rows(path: Path, form: Format, json_key: str | None, is_header: Callable[[list[str]], bool]) -> Rows:
-    """In Parquet and Arrow files, the number is the row's, from 1."""
+    """Yields each row of a file with its line number. In Parquet and Arrow files, the number is the row's, from 1."""
     number = 0
     try:
         if form in ("parquet", "arrow"):
@@ -39,7 +39,7 @@ def read_rows(path: Path, form: Format, json_key: str | None, is_header: Callabl
 
 
 def _lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:
-    """None stands for a line past the limit, which is never held whole."""
+    """Yields each line with its number. None stands for a line past the limit, which is never held whole."""
     number = 0
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
@@ -77,7 +77,7 @@ def _jsonl_row(line: str) -> Any:
 
 
 def _table_rows(path: Path, form: Format) -> Iterator[Any]:
-    import pyarrow  # 40 MB that text formats do not need
+    import pyarrow  # It takes 40 MB, which text formats do not need.
     import pyarrow.parquet
 
     try:
@@ -99,7 +99,7 @@ def _table_rows(path: Path, form: Format) -> Iterator[Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls. A chat template would print them."""
+    """Drops the nulls that Arrow gives an object for the other objects' keys. A chat template would print them."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):

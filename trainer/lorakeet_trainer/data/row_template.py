@@ -1,4 +1,4 @@
-"""A data set's `template`: sandboxed Jinja over a row."""
+"""This module renders a data set's `template`, which is sandboxed Jinja over a row."""
 
 import json
 from typing import Any
@@ -10,26 +10,26 @@ import jinja2.sandbox
 from lorakeet.base import Json
 from lorakeet.data import Template
 from lorakeet.errors import Failure, Reason
-from lorakeet_trainer.data.example import BadRow
+from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.values import folded
 
-WHOLE_ROW = "row"  # for columns whose names are not identifiers: row["Customer question"]
+WHOLE_ROW = "row"  # It reaches columns whose names are not identifiers, as in row["Customer question"].
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:
-    """Jinja's own filter escapes for HTML and sorts the keys."""
+    """Returns the value as JSON. Jinja's own filter escapes for HTML and sorts the keys."""
     return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
 
 
 class _Null(jinja2.Undefined):
-    """False in a test, like None, but never text: `{{ name | trim }}` would make None the word "None"."""
+    """A null is false in a test, and cannot be printed. With None, `{{ name | trim }}` would give the word "None"."""
 
     def __str__(self) -> str:
         raise BadRow("it prints a null; write `{{ name or '' }}` where a value may be missing")
 
 
 def _printed(value: Any) -> Any:
-    """Left alone, Jinja would train the model on Python's `None`, `True` and `{'a': 1}`."""
+    """Returns what to print for a value. Jinja would train the model on Python's `None`, `True` and `{'a': 1}`."""
     if value is None:
         return _Null()
     if callable(value) and not isinstance(value, jinja2.Undefined):
@@ -38,13 +38,16 @@ def _printed(value: Any) -> Any:
 
 
 class RowTemplate:
+    """A row template holds the compiled parts of a `template`, and the names of the columns that they use."""
+
     def __init__(self, template: Template) -> None:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
         )
         environment.filters["tojson"] = _to_json
         environment.tests["none"] = lambda value: value is None or isinstance(value, _Null)
-        self._parts, self.names = {}, set()
+        self._parts = {}
+        self.names = set()
         for part, source in template.dump().items():
             try:
                 names = jinja2.meta.find_undeclared_variables(environment.parse(source))
@@ -59,6 +62,7 @@ class RowTemplate:
             self.names |= names
 
     def render(self, row: Json) -> dict[str, str]:
+        """Returns the text of each part for one row."""
         by_folded = {folded(column): value for column, value in row.items()}
         variables = {name: by_folded[folded(name)] for name in self.names if folded(name) in by_folded}
         variables = {WHOLE_ROW: row} | {name: _Null() if v is None else v for name, v in (variables | row).items()}
@@ -68,6 +72,6 @@ class RowTemplate:
                 rendered[part] = template.render(variables)
             except jinja2.UndefinedError as error:
                 raise BadRow(f"template.{part}: {error}; the row has {', '.join(map(repr, row))}") from None
-            except Exception as error:  # the user's expressions can raise anything
+            except Exception as error:  # The user's expressions can raise anything.
                 raise BadRow(f"template.{part}: {error}") from None
         return rendered

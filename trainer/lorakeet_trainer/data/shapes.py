@@ -1,4 +1,4 @@
-"""Recognises the shape of a row and turns it into an Example."""
+"""This module recognises the shape of a row, and turns it into a ParsedRow."""
 
 import json
 import re
@@ -8,13 +8,14 @@ from typing import Any
 
 from lorakeet.base import Json
 from lorakeet.data import Dataset
-from lorakeet_trainer.data.example import BadRow, Example
+from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.messages import read_messages, read_tools
+from lorakeet_trainer.data.parsed_row import ParsedRow
 from lorakeet_trainer.data.row_template import WHOLE_ROW, RowTemplate
 from lorakeet_trainer.data.values import as_list, as_text, folded
 
 IGNORED = -100
-# In the order in which they are tried, with the fields that each needs.
+# The shapes are tried in this order, and each needs these fields.
 _SHAPES = {
     "tokens": ("input_ids",),
     "conversation": ("messages",),
@@ -41,27 +42,29 @@ _LIKELY_COMPLETIONS = ("completion", "answer", "response", "output", "solution",
 
 
 class RowReader:
-    """For one data set."""
+    """A reader parses the rows of one data set, by its `columns`, its `template` or the usual column names."""
 
     def __init__(self, dataset: Dataset, notify: Callable[[str, str], None]) -> None:
         self._notify = notify
         self._template = RowTemplate(dataset.template) if dataset.template else None
         self._named: dict[str, str] = dataset.columns.model_dump(exclude_none=True)
         self._named_shape = next((shape for shape, fields in _SHAPES.items() if self._named.keys() & fields), None)
-        self.unseen = set(self._named)  # fields whose named column no row has had so far
+        self.unseen = set(self._named)  # No row so far has had the columns that are named for these fields.
         self._recognise = lru_cache(maxsize=64)(self._recognise_afresh)
 
     def shape_of(self, names: list[str]) -> str | None:
+        """Returns the shape of a row with these columns, or None if it has no known one."""
         return self._recognise(tuple(names))[0]
 
     def is_header(self, names: list[str]) -> bool:
+        """Returns whether a table with these column names would be usable."""
         if not self._template:
             return self.shape_of(names) is not None
         wanted = {folded(name) for name in self._template.names - {WHOLE_ROW}}
         return bool(wanted & set(map(folded, names)))
 
     def _recognise_afresh(self, names: tuple[str, ...]) -> tuple[str | None, dict[str, str]]:
-        """The shape, and for each field its column."""
+        """Returns the shape, and for each field its column."""
         present = {folded(name): name for name in names} | {name: name for name in names}
         taken = {folded(name) for name in self._named.values()}
         columns = {}
@@ -75,12 +78,13 @@ class RowReader:
         shapes = [self._named_shape] if self._named_shape else list(_SHAPES)
         return next((shape for shape in shapes if all(field in columns for field in _SHAPES[shape])), None), columns
 
-    def read(self, row: Any) -> Example:
+    def read(self, row: Any) -> ParsedRow:
+        """Parses one row, or raises BadRow with what to change."""
         if not isinstance(row, dict):
             raise BadRow('the row is not an object; write rows such as {"prompt": "...", "completion": "..."}')
         if self._template:
             values: Json = self._template.render(row)
-            return _example("text" if "text" in values else "pair", values, {field: field for field in values})
+            return _parsed_row("text" if "text" in values else "pair", values, {field: field for field in values})
         # A table that mixes shapes has nulls in the other shapes' columns.
         shape, columns = self._recognise(tuple(name for name, value in row.items() if value is not None))
         declared_shape, declared = self._recognise(tuple(row))
@@ -89,17 +93,17 @@ class RowReader:
             raise BadRow(f"`columns` names {absent[0]!r}, and the row has {_listed(row)}")
         if not self._named_shape:
             _refuse_preferences(row)
-        # Not the `text` beside a null answer: that is a broken pair.
+        # A `text` beside a null answer is a broken pair, and not a text row.
         if shape is None or (shape == "text" and declared_shape != "text" and columns.keys() & _SHAPES["pair"]):
             if declared_shape:
                 empty = next(declared[field] for field in _SHAPES[declared_shape] if field not in columns)
                 raise BadRow(f"{empty!r} has no value")
             raise BadRow(_unrecognised(row))
-        example = _example(shape, {field: row[column] for field, column in columns.items()}, columns)
-        unanswered = shape == "conversation" and example.messages and example.messages[-1]["role"] == "user"
+        parsed = _parsed_row(shape, {field: row[column] for field, column in columns.items()}, columns)
+        unanswered = shape == "conversation" and parsed.messages and parsed.messages[-1]["role"] == "user"
         if not self._named_shape and (shape == "text" or unanswered):
             self._notice_unused(row, columns[_SHAPES[shape][0]])
-        return example
+        return parsed
 
     def _notice_unused(self, row: Json, used: str) -> None:
         for name, value in row.items():
@@ -109,29 +113,29 @@ class RowReader:
                 self._notify("ColumnIgnored", f"only {used!r} is trained on, and not {name[:60]!r}; {fix}")
 
 
-def _example(shape: str, values: Json, columns: dict[str, str]) -> Example:
+def _parsed_row(shape: str, values: Json, columns: dict[str, str]) -> ParsedRow:
     def text(field: str) -> str:
         return as_text(values.get(field, ""), repr(columns.get(field)))
 
     if shape == "tokens":
         return _tokens(values, columns)
     if shape == "text":
-        return Example("text", text=text("text"))
+        return ParsedRow("text", text=text("text"))
     if shape == "conversation":
-        example = Example("conversation", read_messages(values["messages"], repr(columns["messages"])))
+        parsed = ParsedRow("conversation", read_messages(values["messages"], repr(columns["messages"])))
     elif shape == "instruction":
         prompt = "\n\n".join(part for part in (text("instruction"), text("input")) if part.strip())
         earlier = _history(values.get("history") or [])
-        example = Example("conversation" if earlier else "instruction", earlier + _exchange(prompt, text("output")))
+        parsed = ParsedRow("conversation" if earlier else "instruction", earlier + _exchange(prompt, text("output")))
     elif isinstance(values["prompt"], list) or isinstance(values["completion"], list):
-        example = Example("conversation", _split_conversation(values, columns))
+        parsed = ParsedRow("conversation", _split_conversation(values, columns))
     else:
-        example = Example("pair", _exchange(text("prompt"), text("completion")))
-    if text("system").strip() and not any(message["role"] == "system" for message in example.messages[:1]):
-        example.messages.insert(0, {"role": "system", "content": text("system")})
+        parsed = ParsedRow("pair", _exchange(text("prompt"), text("completion")))
+    if text("system").strip() and not any(message["role"] == "system" for message in parsed.messages[:1]):
+        parsed.messages.insert(0, {"role": "system", "content": text("system")})
     if values.get("tools"):
-        example.tools = read_tools(values["tools"], repr(columns["tools"]))
-    return example
+        parsed.tools = read_tools(values["tools"], repr(columns["tools"]))
+    return parsed
 
 
 def _exchange(prompt: str, answer: str) -> list[Json]:
@@ -148,7 +152,7 @@ def _history(value: Any) -> list[Json]:
 
 
 def _split_conversation(values: Json, columns: dict[str, str]) -> list[Json]:
-    """Prompt and completion as lists of messages. Answers inside the prompt are context and are not trained."""
+    """Joins a prompt and a completion that are lists of messages. Answers inside the prompt are not trained."""
     halves = []
     for field, role in (("prompt", "user"), ("completion", "assistant")):
         turns = values[field] if isinstance(values[field], list) else [{"role": role, "content": values[field]}]
@@ -159,7 +163,7 @@ def _split_conversation(values: Json, columns: dict[str, str]) -> list[Json]:
     return read_messages(turns, f"{columns['prompt']!r} and {columns['completion']!r}")
 
 
-def _tokens(values: Json, columns: dict[str, str]) -> Example:
+def _tokens(values: Json, columns: dict[str, str]) -> ParsedRow:
     lists = {}
     for field in ("input_ids", "labels", "attention_mask", "completion_mask"):
         if field in values:
@@ -168,7 +172,8 @@ def _tokens(values: Json, columns: dict[str, str]) -> Example:
                 raise BadRow(f"{columns[field]!r} must be a flat list of whole numbers")
             if len(lists[field]) != len(lists["input_ids"]):
                 raise BadRow(f"{columns[field]!r} and {columns['input_ids']!r} differ in length")
-    ids, trained = lists["input_ids"], None
+    ids = lists["input_ids"]
+    trained = None
     if "labels" in lists:
         if any(label not in (IGNORED, token) for token, label in zip(ids, lists["labels"], strict=True)):
             raise BadRow("each label must be -100 or the token at the same position; do not shift the labels")
@@ -178,7 +183,7 @@ def _tokens(values: Json, columns: dict[str, str]) -> Example:
     if not all(real := lists.get("attention_mask", ())):
         ids = [token for token, keep in zip(ids, real, strict=True) if keep]
         trained = trained and [flag for flag, keep in zip(trained, real, strict=True) if keep]
-    return Example("tokens", ids=ids, trained=trained)
+    return ParsedRow("tokens", ids=ids, trained=trained)
 
 
 def _refuse_preferences(row: Json) -> None:
@@ -198,16 +203,19 @@ def _listed(row: Json) -> str:
 
 
 def is_likely_answer(name: str) -> bool:
+    """Returns whether a column of this name usually holds answers."""
     return folded(name) in _LIKELY_COMPLETIONS
 
 
 def names_a_pair(names: list[str]) -> bool:
+    """Returns whether the columns seem to hold a prompt and an answer."""
     return any(folded(name) in _LIKELY_PROMPTS for name in names) and any(map(is_likely_answer, names))
 
 
 def guess_columns(row: Json) -> dict[str, str]:
-    """What an unrecognised row's `columns` most likely are; nothing where its text is nested."""
-    texts, tables = [name for name, value in row.items() if not isinstance(value, dict | list)], _tables(row)
+    """Returns the likeliest `columns` for an unrecognised row. It returns nothing where the text is nested."""
+    texts = [name for name, value in row.items() if not isinstance(value, dict | list)]
+    tables = _tables(row)
     if talks := [name for name in tables if row[name][0].keys() & {"role", "from"}]:
         return {"messages": talks[0]}
     if tables or len(texts) < 2:
@@ -225,7 +233,9 @@ def _tables(row: Json) -> list[str]:
 
 
 def _unrecognised(row: Json) -> str:
-    start, guess, tables = f"unrecognised row with {_listed(row)}", guess_columns(row), _tables(row)
+    start = f"unrecognised row with {_listed(row)}"
+    guess = guess_columns(row)
+    tables = _tables(row)
     if tables and not guess:
         nested = f"{{{{ {tables[0]}[0].{next(reversed(row[tables[0]][0]), 'name')} }}}}"
         return (

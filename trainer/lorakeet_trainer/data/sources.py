@@ -1,4 +1,4 @@
-"""Finds the files that a data set's URI stands for, and brings them here one at a time."""
+"""This module finds the files that a data set's URI stands for, and brings them here one at a time."""
 
 import json
 import re
@@ -22,14 +22,16 @@ from lorakeet_trainer.storage.store import Store, StoreUnavailable, local_path
 
 @dataclass(frozen=True)
 class DataFile:
-    name: str  # as messages show it
+    """A data file is one file of a data set, wherever it is stored."""
+
+    name: str  # Messages show this name.
     format: Format
-    fetch: Callable[[Path], Path]  # given a scratch folder, returns a local file
+    fetch: Callable[[Path], Path]  # It takes a scratch folder, and returns a local file.
 
 
 @dataclass(frozen=True)
-class _Place:
-    """A folder somewhere, and the part of the URI that points inside it: a file, a glob or nothing."""
+class _Folder:
+    """This is a folder in a store, on the Hub or on the web. `inside` is a file in it, a glob, or empty."""
 
     uri: str
     inside: str
@@ -39,35 +41,36 @@ class _Place:
 
 
 def data_files(dataset: Dataset, scratch: Path) -> list[DataFile]:
+    """Returns the files of a data set in the order in which they are read. It fetches none of them."""
     scheme = split_uri(dataset.uri)[0]
-    place = {"https": _web, "hf": _hub}.get(scheme, _store)(dataset)
+    folder = {"https": _web, "hf": _hub}.get(scheme, _store)(dataset)
     shown = without_query(dataset.uri)
-    if place.inside:
+    if folder.inside:
         if dataset.subset or dataset.split:
             raise _invalid(f"{shown}: `split` and `subset` choose inside a folder or Hub data set; remove them here")
-        paths = [place.inside] if place.is_file(place.inside) else matching(place.inside, place.list())
+        paths = [folder.inside] if folder.is_file(folder.inside) else matching(folder.inside, folder.list())
         if not paths:
             raise _invalid(f"no file matches {shown}; check the path and its letter case")
-    elif not (found := place.list()):
+    elif not (found := folder.list()):
         raise _invalid(f"there is no file or folder at {shown}; check the path and its letter case")
     else:
         try:
             paths = choose_files(
-                dataset, found, lambda path: place.fetch(path, scratch).read_text("utf-8-sig", "replace")
+                dataset, found, lambda path: folder.fetch(path, scratch).read_text("utf-8-sig", "replace")
             )
         except (LookupError, json.JSONDecodeError) as error:
             raise _invalid(f"{shown}: {error}") from None
-    return [_data_file(dataset, place, path) for path in paths]
+    return [_data_file(dataset, folder, path) for path in paths]
 
 
-def _data_file(dataset: Dataset, place: _Place, path: str) -> DataFile:
-    name = join_uri(place.uri, path)
+def _data_file(dataset: Dataset, folder: _Folder, path: str) -> DataFile:
+    name = join_uri(folder.uri, path)
     form = format_of(path) if dataset.format == "auto" else dataset.format
     if not form:
         raise _invalid(f"{name}: cannot tell the format; set `format`, or save it as one of {', '.join(EXTENSIONS)}")
     if dataset.json_key and form != "json":
         raise _invalid(f"{name}: `jsonKey` is for JSON files, and this is read as {form}; set `format: json`")
-    return DataFile(name, form, lambda scratch: place.fetch(path, scratch))
+    return DataFile(name, form, lambda scratch: folder.fetch(path, scratch))
 
 
 def _invalid(message: str) -> Failure:
@@ -75,27 +78,29 @@ def _invalid(message: str) -> Failure:
 
 
 def _split_glob(path: str) -> tuple[str, str]:
-    """The folders before the first wildcard, and the rest; the rest is empty where there is no wildcard."""
+    """Returns the folders before the first wildcard, and the rest, which is empty where there is no wildcard."""
     match = re.fullmatch(r"((?:[^*?[]*/)?)([^/]*[*?[].*)", path)
     return (match[1], match[2]) if match else (path, "")
 
 
-def _store(dataset: Dataset) -> _Place:
+def _store(dataset: Dataset) -> _Folder:
     opened = partial(Store, reason=Reason.INVALID_DATASET, secret=dataset.secret_ref)
     parent, slash, last = dataset.uri.rpartition("/")
     local = local_path(dataset.uri)
     exact = local.is_file() if local else bool(last and split_uri(dataset.uri)[2]) and opened(parent).exists(last)
     if exact:
-        folder, inside = parent + slash, last
+        folder = parent + slash
+        inside = last
     else:
         folder, inside = (dataset.uri, "") if local and local.is_dir() else _split_glob(dataset.uri)
     store = opened(folder or ".")
-    return _Place(store.uri, inside, lambda _: exact, lambda: [entry.path for entry in store.list()], store.fetch)
+    return _Folder(store.uri, inside, lambda _: exact, lambda: [entry.path for entry in store.list()], store.fetch)
 
 
-def _hub(dataset: Dataset) -> _Place:
+def _hub(dataset: Dataset) -> _Folder:
     parts = dataset.uri.removeprefix("hf://").removeprefix("datasets/").strip("/").split("/")
-    repo, path = "/".join(parts[:2]), "/".join(parts[2:])
+    repo = "/".join(parts[:2])
+    path = "/".join(parts[2:])
     hub = hub_client(dataset.secret_ref)
     with hub_errors(dataset.uri, dataset.revision, Reason.INVALID_DATASET):
         info = hub.dataset_info(repo, revision=dataset.revision)
@@ -109,13 +114,13 @@ def _hub(dataset: Dataset) -> _Place:
             return Path(hub.hf_hub_download(repo, prefix + name, **options))  # type: ignore[call-overload]
 
     below = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
-    return _Place(f"hf://{repo}/{prefix}", inside, below.__contains__, lambda: below, fetch)
+    return _Folder(f"hf://{repo}/{prefix}", inside, below.__contains__, lambda: below, fetch)
 
 
-def _web(dataset: Dataset) -> _Place:
+def _web(dataset: Dataset) -> _Folder:
     shown = without_query(dataset.uri)
 
-    # Not obstore, whose HTTP store cannot carry a presigned address's query.
+    # obstore is not used here, because its HTTP store cannot carry a presigned address's query.
     def fetch(name: str, scratch: Path) -> Path:
         target = scratch / f"download{Path(name).suffix}"
         try:
@@ -140,4 +145,4 @@ def _web(dataset: Dataset) -> _Place:
 
     address = urlsplit(dataset.uri)
     folder, _, name = address.path.rpartition("/")
-    return _Place(f"https://{address.netloc}{folder}", name or "?", lambda _: True, list, fetch)
+    return _Folder(f"https://{address.netloc}{folder}", name or "?", lambda _: True, list, fetch)

@@ -1,9 +1,9 @@
-"""JSON as rows hold it: numbers keep their spelling, and size and nesting have limits."""
+"""This module reads the values in rows. Numbers keep their spelling, and size and nesting have limits."""
 
 import json
 from typing import Any
 
-from lorakeet_trainer.data.example import BadFile, BadRow
+from lorakeet_trainer.data.errors import BadFile, BadRow
 
 MAX_ROW_CHARACTERS = 8 << 20
 MAX_DEPTH = 64
@@ -12,7 +12,7 @@ TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; flatten it"
 
 
 class TypedFloat(float):
-    """Prints as it was typed, so that the answer 1.10 is not trained as 1.1."""
+    """This number prints as it was typed, so that the answer 1.10 is not trained as 1.1."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -26,6 +26,7 @@ DECODER = json.JSONDecoder(parse_float=TypedFloat, parse_constant=lambda _: None
 
 
 def parse_json(text: str) -> Any:
+    """Parses a row or a cell, or raises BadRow."""
     try:
         value = DECODER.decode(text)
     except RecursionError:
@@ -39,6 +40,7 @@ def parse_json(text: str) -> Any:
 
 
 def check_depth(value: Any, source: str) -> None:
+    """Raises BadRow if a value is nested too deeply. A source with few brackets spares the walk."""
     if source.count("[") + source.count("{") <= MAX_DEPTH:
         return
     level = [value]
@@ -50,7 +52,7 @@ def check_depth(value: Any, source: str) -> None:
 
 
 def check_utf8(text: str, line: int) -> None:
-    """Files are opened with `surrogateescape`, so that the line of a bad byte can be named."""
+    """Raises BadFile, with its line, for a byte that is not UTF-8. Files are opened with `surrogateescape` for this."""
     if not text.isascii():
         try:
             text.encode()
@@ -60,6 +62,7 @@ def check_utf8(text: str, line: int) -> None:
 
 
 def as_text(value: Any, what: str) -> str:
+    """Returns a single value as the text that its file has. `what` names it in errors."""
     if isinstance(value, str):
         return value
     if isinstance(value, bool):
@@ -73,7 +76,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    """CSV cells, and many exports, hold a list as JSON text."""
+    """Returns a value as a list. CSV cells, and many exports, hold one as JSON text."""
     if isinstance(value, str):
         try:
             value = parse_json(value)
@@ -85,5 +88,5 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 
 def folded(name: str) -> str:
-    """Column names match whatever their case and the spaces around them."""
+    """Returns the form in which column names are compared, which ignores case and the spaces around them."""
     return name.strip().casefold()

@@ -1,4 +1,4 @@
-"""The variables of a URI's own Secret, which a pod gets under a prefix."""
+"""This module finds the variables of a URI's own Secret, which a pod gets under a prefix."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from lorakeet.uris import SecretRef
 
 _CLOUDS = ("AWS_", "GOOGLE_", "AZURE_")
-# What says where a store is, and not who asks. Each of these is inherited unless the Secret has its own.
+# These say where a store is, and not who asks. Each is inherited unless the Secret has its own.
 _LOCATIONS = (
     "AWS_ENDPOINT",
     "AWS_(DEFAULT_)?REGION",
@@ -21,7 +21,7 @@ _LOCATIONS = (
 
 
 def variables_of(secret: SecretRef | None) -> dict[str, str]:
-    """Empty outside a pod."""
+    """Returns a Secret's variables without their prefix. Outside a pod there are none."""
     if not secret:
         return {}
     # A Secret made with `echo` or from a file ends in a line break, which no header may hold.
@@ -31,7 +31,7 @@ def variables_of(secret: SecretRef | None) -> dict[str, str]:
 
 @contextmanager
 def only_credentials_of(secret: SecretRef | None) -> Iterator[None]:
-    """For the moment in which a store's client reads the environment.
+    """Replaces the process's cloud credentials with the Secret's, while a store's client reads the environment.
 
     Passing it the values would not do: it would still add the pod's session token or workload identity to them.
     """

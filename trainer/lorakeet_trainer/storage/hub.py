@@ -1,4 +1,4 @@
-"""A client for the Hugging Face Hub, and explanations of its refusals."""
+"""This module makes clients for the Hugging Face Hub, and explains its refusals."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +12,15 @@ from lorakeet_trainer.storage.store import StoreUnavailable
 
 
 def hub_client(secret: SecretRef | None) -> HfApi:
+    """Returns a client with the Secret's endpoint and token, or with the process's own where there is no Secret."""
     own = variables_of(secret)
-    # False, because the pod's token is not for this URI's endpoint.
+    # False sends no token, because the pod's own is not meant for this URI's endpoint.
     return HfApi(endpoint=own.get("HF_ENDPOINT"), token=own.get("HF_TOKEN", False) if own else None)
 
 
 @contextmanager
 def hub_errors(uri: str, revision: str | None, missing: Reason) -> Iterator[None]:
+    """Turns the Hub's errors into Failures and StoreUnavailable. `missing` is the reason for what is not there."""
     what = f"{uri} at revision {revision}" if revision else uri
     try:
         yield

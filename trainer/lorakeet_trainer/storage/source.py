@@ -1,4 +1,4 @@
-"""A model or adapter on the Hub or in a folder: which files it has, and what identifies its content."""
+"""This module finds a stored model's files, fetches them, and identifies their content."""
 
 import hashlib
 import json
@@ -19,18 +19,21 @@ from lorakeet.uris import CACHE_VARIABLE
 from lorakeet_trainer.storage.hub import hub_client, hub_errors
 from lorakeet_trainer.storage.store import SHORT_PATIENCE, Store, file_digest
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _SAMPLE_BYTES = 4096
 
 
 class Source:
-    """Opening one fetches the small files to `folder`, and no weights."""
+    """A source is a model or adapter on the Hub or in a store. Opening it fetches all but its weights to `folder`."""
 
     def __init__(
         self, spec: Pretrained, scratch: Path, required: str = "config.json", commit: str | None = None
     ) -> None:
-        self.uri, self.commit, self._scratch = spec.uri, None, scratch
+        self.uri = spec.uri
+        self.commit = None
+        self._scratch = scratch
         self._repo = spec.uri.removeprefix("hf://").strip("/") if spec.uri.startswith("hf://") else None
         if self._repo:
             self._hub = hub_client(spec.secret_ref)
@@ -50,7 +53,10 @@ class Source:
             raise Failure(Reason.MODEL_NOT_FOUND, f"{spec.uri} has no {required}; {fix}")
 
     def _cache_folder(self) -> Path | None:
-        """Named after the listing: a changed model is another entry, and only who may list a model finds it."""
+        """Returns the model's folder in the cluster's cache, if there is a cache.
+
+        It is named after the listing, so a changed model is another entry, and only who may list a model finds it.
+        """
         if not (cache := os.environ.get(CACHE_VARIABLE)):
             return None
         files = [(entry.path, entry.size, entry.etag) for entry in self._entries.values() if "/" not in entry.path]
@@ -69,6 +75,7 @@ class Source:
             self._hub.hf_hub_download(self._repo, name, revision=self.commit)
 
     def has(self, name: str) -> bool:
+        """Returns whether the source has a file, fetched or not."""
         if not self._repo:
             return name in self._entries
         if (self.folder / name).exists() or constants.HF_HUB_OFFLINE:
@@ -77,6 +84,7 @@ class Source:
             return self._hub.file_exists(self._repo, name, revision=self.commit)
 
     def fetch(self, names: list[str]) -> None:
+        """Brings the files to `folder`."""
         if self._repo:
             self._snapshot(self.commit, names)
         else:
@@ -84,18 +92,20 @@ class Source:
                 list(pool.map(self._fetch_once, names))
 
     def _fetch_once(self, name: str) -> None:
-        """Other ranks, and in the cache other jobs, may be fetching or reading the same file."""
-        path, shared = self.folder / name, self.folder != self._scratch
+        """Fetches a file unless it is here. Other ranks, and in the cache other jobs, may be fetching or reading it."""
+        path = self.folder / name
+        shared = self.folder != self._scratch
         if not path.exists():
             with FileLock(path.with_name(f"{path.name}.lock")) if shared and not self._store.local else nullcontext():
                 if not path.exists():
-                    for left in path.parent.glob(f"{path.name}.*.part") if shared else ():  # by a pod that was killed
+                    # A pod that was killed may have left parts behind.
+                    for left in path.parent.glob(f"{path.name}.*.part") if shared else ():
                         left.unlink(missing_ok=True)
                     self._store.fetch(name, self.folder)
 
     @contextmanager
     def borrowed(self, name: str) -> Iterator[Path]:
-        """One file, which takes up no room afterwards unless it was here before."""
+        """Lends one file, which takes up no room afterwards unless it was here before."""
         if (self.folder / name).exists():
             yield self.folder / name
             return
@@ -108,6 +118,7 @@ class Source:
             yield Path(path)
 
     def weight_files(self) -> list[str]:
+        """Returns the names of the safetensors files, or raises a Failure if any is missing."""
         if self.has(_WEIGHTS):
             return [_WEIGHTS]
         if not (self.folder / _INDEX).exists():
@@ -125,7 +136,7 @@ class Source:
         return names
 
     def fingerprint(self) -> str:
-        """Changes with the content, without reading all of it."""
+        """Returns a hash that changes with the model's content. It does not read all of the weights."""
         if self.commit:
             return self.commit
         weights = {name: self._weights_identity(name) for name in self.weight_files()}
@@ -133,6 +144,7 @@ class Source:
         return digest([json.loads((self.folder / "config.json").read_bytes()), weights, code])
 
     def _weights_identity(self, name: str) -> list[object]:
+        """Returns a weight file's header, with its ETag or a hash of samples. It refuses a file that is cut short."""
         size = self._entries[name].size
         try:
             length = int.from_bytes(self._store.read_range(name, 0, 8), "little") if size > 8 else size
@@ -156,5 +168,5 @@ class Source:
 
     @property
     def public_name(self) -> str:
-        """What `from_pretrained` takes, where there is such a name."""
+        """Returns the name that `from_pretrained` takes, or the URI where there is none."""
         return self._repo or self.uri

@@ -1,4 +1,4 @@
-"""One folder of files, in an object store or on a file system."""
+"""This module reads and writes a folder of files, in an object store or on a file system."""
 
 import hashlib
 import re
@@ -18,8 +18,9 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.uris import PVC_ROOT, SecretRef, join_uri, split_uri
 from lorakeet_trainer.storage.credentials import only_credentials_of, variables_of
 
-# How long a request is retried. The check should answer quickly; training should sit out an outage.
-SHORT_PATIENCE, LONG_PATIENCE = timedelta(seconds=12), timedelta(minutes=4)
+# A request is retried for this long. The check should answer quickly, and training should sit out an outage.
+SHORT_PATIENCE = timedelta(seconds=12)
+LONG_PATIENCE = timedelta(minutes=4)
 
 _STORES: dict[str, Any] = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}
 _CREDENTIALS = {
@@ -38,13 +39,15 @@ class StoreUnavailable(Exception):
 
 @dataclass(frozen=True)
 class Entry:
+    """An entry is one file in a listing."""
+
     path: str
     size: int
     etag: str | None = None
 
 
 def local_path(uri: str) -> Path | None:
-    """Where a URI is on this machine, or None if it is remote."""
+    """Returns where a URI is on this machine, or None if it is remote."""
     scheme, claim, path = split_uri(uri)
     if scheme != "pvc":
         return None if scheme else Path(path)
@@ -55,23 +58,25 @@ def local_path(uri: str) -> Path | None:
 
 
 def file_digest(path: Path) -> str:
+    """Returns a file's SHA-256 in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Store:
-    """`reason` is what the user is told when the place itself is wrong: a model, a data set or an output."""
+    """A store is the folder at one URI. Its failures carry `reason`, which says if it is a model, data or an output."""
 
     def __init__(
         self, uri: str, reason: Reason, patience: timedelta = SHORT_PATIENCE, secret: SecretRef | None = None
     ) -> None:
-        self.uri, self._reason = uri, reason
+        self.uri = uri
+        self._reason = reason
         self._where = f"in the Secret {secret.name}" if secret and variables_of(secret) else "in a pod: pod.envFrom"
         self._scheme, bucket, prefix = split_uri(uri)
         self.local = local_path(uri)
         with self._explained(""), only_credentials_of(secret):
             if self.local:
-                # Rooted at the top, because the folder need not exist before the first write.
+                # The client is rooted at the top, because the folder need not exist before the first write.
                 self._store: Any = LocalStore()
                 prefix = str(self.local.resolve())
             else:
@@ -92,7 +97,7 @@ class Store:
         return f"{self._prefix}/{path}".strip("/")
 
     def list(self, folder: str = "") -> list[Entry]:
-        """Every file below the folder, sorted, with paths relative to it."""
+        """Returns every file below the folder, sorted, with paths relative to it."""
         key = self._key(folder)
         with self._explained(folder):
             found = [meta for page in self._store.list(key or None) for meta in page]
@@ -108,6 +113,7 @@ class Store:
         return True
 
     def read(self, path: str) -> bytes | None:
+        """Returns a file's content, or None if there is no such file."""
         with self._explained(path):
             try:
                 return bytes(self._store.get(self._key(path)).bytes())
@@ -119,12 +125,12 @@ class Store:
             return bytes(self._store.get_range(self._key(path), start=start, length=length))
 
     def fetch(self, path: str, scratch: Path) -> Path:
-        """A local file with that content: the file itself where it is local, else a copy under `scratch`."""
+        """Returns a local file with that content: the file itself where it is local, or else a copy under `scratch`."""
         if self.local:
             return self.local / path
         target = scratch / path
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}.part")  # so that a file that exists is whole
+        draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}.part")  # A file that exists must be whole.
         try:
             with draft.open("wb") as file:
                 file.writelines(self._chunks(path))
@@ -150,6 +156,7 @@ class Store:
         return True
 
     def delete(self, path: str) -> None:
+        """Deletes a file if it exists."""
         with self._explained(path):
             try:
                 self._store.delete(self._key(path))
@@ -160,7 +167,7 @@ class Store:
         for entry in self.list(folder):
             self.delete(f"{folder}/{entry.path}")
         if self.local:
-            # Also the empty folders, and the parts of writes that a kill cut short, which listings hide.
+            # Listings hide empty folders, and the parts of writes that a kill cut short.
             shutil.rmtree(self.local / folder, ignore_errors=True)
 
     @contextmanager
@@ -171,7 +178,8 @@ class Store:
             raise self._explain(error, join_uri(self.uri, path) if path else self.uri) from None
 
     def _explain(self, error: Exception, uri: str) -> Exception:
-        # Only the first line, and not the server's answer: that can quote the signed request.
+        """Returns a Failure that names the fix, or StoreUnavailable where trying later may help."""
+        # The server's answer is left out, because it can quote the signed request.
         text = str(error)
         brief = text.partition("\n")[0].partition("<?xml")[0].strip(": ")
         if self.local:

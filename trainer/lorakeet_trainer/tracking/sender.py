@@ -16,8 +16,12 @@ from lorakeet.base import Json
 from lorakeet_trainer.tracking.clients import CLIENTS
 from lorakeet_trainer.tracking.trackers import LOG, Header, error_file
 
-_NAMES = {"loss": "train/loss", "gradNorm": "train/grad_norm", "learningRate": "train/learning_rate"}
-_NAMES |= {"evalLoss": "eval/loss"}
+_NAMES = {
+    "loss": "train/loss",
+    "gradNorm": "train/grad_norm",
+    "learningRate": "train/learning_rate",
+    "evalLoss": "eval/loss",
+}
 
 
 def _followed(path: Path) -> Iterator[Json]:
