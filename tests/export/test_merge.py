@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from lorakeet_trainer.export import merge
+from lorakeet_trainer.export.formats import shards
 from tests.support.hub import files_of, hub
 from tests.support.models import ARCHITECTURES, load_plain, rows
 from tests.support.project import assert_merged, jsonl, load_adapted
@@ -82,10 +82,10 @@ def test_qlora_is_merged_into_the_unquantized_weights(project):
 def test_a_sharded_model_from_the_hub_goes_through_one_shard_at_a_time(project, monkeypatch):
     shutil.copytree(project.models(), base := project.folder / "sharded", ignore=lambda *_: ["model.safetensors"])
     load_plain(project.models(), dtype=torch.float16).save_pretrained(base, max_shard_size="60KB")
-    monkeypatch.setattr(merge, "MERGED_SHARD_BYTES", 70_000)
+    monkeypatch.setattr(shards, "MERGED_SHARD_BYTES", 70_000)
     monkeypatch.setattr("tempfile.tempdir", str(scratch := project.write("scratch/keep", "").parent))
     on_disk = []
-    save = merge.safetensors.torch.save_file
+    save = shards.safetensors.torch.save_file
 
     def counting(*arguments):
         save(*arguments)
@@ -96,7 +96,7 @@ def test_a_sharded_model_from_the_hub_goes_through_one_shard_at_a_time(project, 
     with hub(project.folder / "hub", repos):
         project.run(**spec)
     repos["org/model"] = {"main": {"config.json": b"{}"}, "old": files_of(base)}
-    monkeypatch.setattr(merge.safetensors.torch, "save_file", counting)
+    monkeypatch.setattr(shards.safetensors.torch, "save_file", counting)
     with hub(project.folder / "another pod", repos):
         ran = project.run(**spec, model={"revision": "old"}, **MERGE)
     assert_merged(ran.merged, base, ran.adapter)

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from lorakeet import Reason
-from lorakeet_trainer.export import merge
-from lorakeet_trainer.export.publish import RECORD
+from lorakeet_trainer.export.formats import shards
+from lorakeet_trainer.export.targets.record import RECORD
 from lorakeet_trainer.storage.store import Store, StoreUnavailable
 from tests.support.hub import files_of, hub
 from tests.support.hub_uploads import READER, WRITER, Uploads
@@ -66,7 +66,7 @@ def test_only_its_own_stale_files_are_removed(project, monkeypatch):
         live = project.write(f"live/{name}", content).parent
     project.run(**to(live))
     with monkeypatch.context() as patch:
-        patch.setattr(merge, "MERGED_SHARD_BYTES", 70_000)
+        patch.setattr(shards, "MERGED_SHARD_BYTES", 70_000)
         project.run(**to(live, "merged"))
     assert (live / "model-00002.safetensors").exists() and not (live / "adapter_config.json").exists()
     ran = project.run(lora={"rank": 2}, **to(live, "merged"))

@@ -18,8 +18,8 @@ from lorakeet.status import DataCounts
 from lorakeet_trainer.data.pipeline import Pipeline
 from lorakeet_trainer.data.token_files import TokenWriter
 from lorakeet_trainer.device import host
-from lorakeet_trainer.export.publish import check_places
 from lorakeet_trainer.export.serving import unmerged_serving_problem
+from lorakeet_trainer.export.targets import check_targets
 from lorakeet_trainer.model.footprint import measure
 from lorakeet_trainer.model.init_from import EarlierAdapter
 from lorakeet_trainer.model.inputs import Inputs, open_inputs, versions_line
@@ -52,7 +52,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     spec, report = job.spec, reporter.report
     log.info("%s", versions_line())
     check_output(spec.output.uri, spec.output.secret_ref, write)
-    check_places(spec, write)
+    check_targets(spec, write)
     check_trackers(spec.tracking, reporter.notify)
     reporter.activity(f"checking the model {spec.model.uri}")
     inputs = open_inputs(spec, scratch)

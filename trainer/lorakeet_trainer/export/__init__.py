@@ -1,1 +1,4 @@
-"""From a finished run to something that a server loads."""
+"""This package turns a finished run into what a server loads.
+
+A format makes a `Bundle` of files in the run's folder, and a target copies a bundle to where it is served from.
+"""

@@ -1,4 +1,4 @@
-"""What vLLM can load as an adapter, by its `PEFTHelper` and `LoRAConfig`."""
+"""This module knows which adapters vLLM can load, from its `PEFTHelper` and `LoRAConfig`."""
 
 from lorakeet.job import Spec
 from lorakeet.recipe import Lora
@@ -7,6 +7,7 @@ _LARGEST_RANK = 512
 
 
 def unmerged_serving_problem(spec: Spec, lora: Lora, trains_rows: bool) -> str | None:
+    """Returns a warning if vLLM could not load the adapter, and the spec asks for no merged model."""
     causes = {
         "trained embedding rows for new tokens": trains_rows,
         "modulesToSave": lora.modules_to_save,

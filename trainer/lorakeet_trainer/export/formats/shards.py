@@ -1,4 +1,4 @@
-"""Writes the base model with the adapter folded in, a shard at a time."""
+"""This module writes the base model with the adapter folded in, a shard at a time."""
 
 import json
 import shutil
@@ -16,7 +16,7 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.memory import MERGED_SHARD_BYTES
 from lorakeet.recipe import BaseModelSpec
 from lorakeet_trainer.compat import WeightConverter, WeightRenaming, get_model_conversion_mapping, rename_source_key
-from lorakeet_trainer.export.fold import Changes
+from lorakeet_trainer.export.formats.fold import Changes
 from lorakeet_trainer.model.skeleton import build_skeleton, load_config
 from lorakeet_trainer.storage.run_folder import Result
 from lorakeet_trainer.storage.source import Source
@@ -27,7 +27,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 def merged_files(
     spec: BaseModelSpec, source: Source, result: Result, adapter: Path, folder: Path, tell: Callable[[str], None]
 ) -> Iterator[Path]:
-    """Each file is in `folder` when it is yielded, and may be removed then. `config.json` comes last."""
+    """Writes the merged model's files to `folder`, and yields each, which may then be removed. The config is last."""
     config = load_config(source.folder, spec)
     skeleton = build_skeleton(config, spec)
     changes = Changes(adapter, skeleton, result.training.embedding_rows)
@@ -56,11 +56,13 @@ def merged_files(
 def _tensors(
     source: Source, skeleton: Any, changes: Changes, tell: Callable[[str], None]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Under the base's own names, which are the ones that servers know."""
-    known, conversions = skeleton.state_dict(), get_model_conversion_mapping(skeleton)
+    """Yields the merged tensors under the base's own names, which are the ones that servers know."""
+    known = skeleton.state_dict()
+    conversions = get_model_conversion_mapping(skeleton)
     renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
     converters = [one for one in conversions if isinstance(one, WeightConverter)]
-    files, shared_written = source.weight_files(), False
+    files = source.weight_files()
+    shared_written = False
     for number, file in enumerate(files, start=1):
         tell(f"merging file {number} of {len(files)}")
         with source.borrowed(file) as path:
@@ -69,7 +71,7 @@ def _tensors(
             for key in keys:
                 name, converted = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, known)
                 name = key if converted or name not in known else name
-                # Opened for each tensor, so that the pages read go when it goes: a file may hold the whole model.
+                # A file may hold the whole model, so it is opened for each tensor, and its pages go with that tensor.
                 with safe_open(path, "pt") as opened:
                     tensor = opened.get_tensor(key)
                 if not changes.is_shared(name):
@@ -81,44 +83,49 @@ def _tensors(
 
 
 def _shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Path]:
-    """A shard's name has no total in it, which is not known until the last one."""
+    """Writes the tensors in shards. A shard's name has no total in it, which is not known until the last one."""
     shard: dict[str, Tensor] = {}
-    places: dict[str, str] = {}
-    size = total = 0
+    shard_of: dict[str, str] = {}
+    size = 0
+    total = 0
 
     def write(name: str) -> Path:
         safetensors.torch.save_file(shard, folder / name, {"format": "pt"})
-        places.update(dict.fromkeys(shard, name))
+        shard_of.update(dict.fromkeys(shard, name))
         shard.clear()
         return folder / name
 
     def next_name() -> str:
-        return f"model-{len(set(places.values())) + 1:05}.safetensors"
+        return f"model-{len(set(shard_of.values())) + 1:05}.safetensors"
 
     for key, tensor in tensors:
         if shard and size + tensor.nbytes > MERGED_SHARD_BYTES:
             yield write(next_name())
             size = 0
-        shard[key], size, total = tensor, size + tensor.nbytes, total + tensor.nbytes
-    if not places:
+        shard[key] = tensor
+        size += tensor.nbytes
+        total += tensor.nbytes
+    if not shard_of:
         yield write("model.safetensors")
     else:
         yield write(next_name())
         yield _write_json(
-            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places}
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": shard_of}
         )
 
 
 def _settings(source: Source, config: Any, result: Result, changes: Changes, dtype: torch.dtype) -> Json:
-    """The base's own file, edited: one that this transformers wrote could be misread by a server's older one."""
+    """Returns the base's own config, edited. A server's older transformers could misread one that ours wrote."""
     settings = json.loads((source.folder / "config.json").read_bytes())
-    text, name = settings.get("text_config", settings), str(dtype).removeprefix("torch.")
+    text = settings.get("text_config", settings)
+    name = str(dtype).removeprefix("torch.")
     for part in (settings, *(value for value in settings.values() if isinstance(value, dict))):
         part.update({key: name for key in ("dtype", "torch_dtype") if key in part or part is settings})
     if rows := result.training.embedding_rows:
         text[config.get_text_config().attribute_map.get("vocab_size", "vocab_size")] = rows
     if changes.unties:
-        settings["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+        settings["tie_word_embeddings"] = False
+        text["tie_word_embeddings"] = False
     return settings
 
 

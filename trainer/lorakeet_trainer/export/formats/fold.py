@@ -1,4 +1,4 @@
-"""An adapter as changes to the base model's tensors, each of which is made with that tensor alone in memory."""
+"""This module folds an adapter into the base model's tensors, with one tensor in memory at a time."""
 
 import json
 import math
@@ -20,12 +20,16 @@ _PART = re.compile(
 
 
 class Changes:
-    """By the names of the model's parameters. `rows` is the size of the embeddings, where they have grown."""
+    """This class holds an adapter as changes to the model's parameters, by their names.
+
+    `rows` is the size of the embeddings, where they have grown.
+    """
 
     def __init__(self, adapter: Path, skeleton: Any, rows: int | None) -> None:
         config = json.loads((adapter / "adapter_config.json").read_bytes())
         self._scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config["use_rslora"] else config["r"])
-        self._skeleton, self._rows = skeleton, rows
+        self._skeleton = skeleton
+        self._rows = rows
         self._trained_rows: list[int] = next(iter((config["trainable_token_indices"] or {}).values()), [])
         self._parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in safetensors.torch.load_file(adapter / "adapter_model.safetensors").items():
@@ -41,20 +45,22 @@ class Changes:
         # An adapter on either of two tied matrices changes that one alone.
         self.unties = self.was_tied and any("A" in self._parts[name] for name in (self.embedding, self.head))
         if self.was_tied and not self.unties:
-            self._parts[self.embedding] = self._parts[self.head] = self._parts[self.head] | self._parts[self.embedding]
+            self._parts[self.head] |= self._parts[self.embedding]
+            self._parts[self.embedding] = self._parts[self.head]
         self.pending = {name for name, parts in self._parts.items() if parts}
 
     def applied(self, name: str, tensor: Tensor) -> Tensor:
-        """In float32 where it is computed. The given tensor is left as it is."""
+        """Returns a parameter with its change made, in float32 where that is computed. `tensor` is left as it is."""
         self.pending -= {self.embedding, self.head} if self.is_shared(name) and not self.unties else {name}
-        module, parts = name.rpartition(".")[0], self._parts.get(name, {})
+        module = name.rpartition(".")[0]
+        parts = self._parts.get(name, {})
         if "whole" in parts:
             return parts["whole"]
         if module in self._ends and self._rows and (more := self._rows - len(tensor)) > 0:
             # Rows that no token was trained on start as the others' mean, and new biases as zero, as in training.
             filler = tensor.mean(0, dtype=torch.float32) if tensor.ndim > 1 else torch.zeros(())
             tensor = torch.cat([tensor, filler.to(tensor.dtype).expand(more, *tensor.shape[1:])])
-        if "delta" in parts:  # despite peft's name for them, these are the rows themselves
+        if "delta" in parts:  # Despite peft's name for them, these are the rows themselves.
             tensor = tensor.index_copy(0, torch.tensor(self._trained_rows), parts["delta"].to(tensor.dtype))
         if "A" in parts:
             tensor = tensor.to(torch.float32, copy=True)
@@ -65,4 +71,5 @@ class Changes:
         return tensor
 
     def is_shared(self, name: str) -> bool:
+        """Returns whether the base model stores this parameter once, for both its embeddings and its head."""
         return self.was_tied and name in (self.embedding, self.head)

@@ -1,0 +1,53 @@
+"""This target is a model repository on the Hugging Face Hub."""
+
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, errors
+
+from lorakeet.errors import Failure, Reason
+from lorakeet.operating import Publication
+from lorakeet_trainer.export.bundle import Bundle
+from lorakeet_trainer.export.targets.record import RECORD, plan_update
+from lorakeet_trainer.storage.hub import hub_client, hub_errors
+
+
+def _repository(target: Publication) -> str:
+    return target.uri.removeprefix("hf://").strip("/")
+
+
+def check(target: Publication, write: bool) -> None:
+    """Raises a Failure unless the URI names a repository, and the token may write. It never writes anything."""
+    if _repository(target).count("/") != 1:
+        raise Failure(Reason.INVALID_SPEC, f"cannot publish to {target.uri}; write hf://<owner>/<name>")
+    with hub_errors(target.uri, None, Reason.OUTPUT_NOT_WRITABLE):
+        try:
+            who = hub_client(target.secret_ref).whoami()
+        except (errors.LocalTokenNotFoundError, ValueError):
+            who = None
+    if not who or who.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        fix = "set HF_TOKEN (in a pod: pod.envFrom or secretRef) to one"
+        raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"publishing to {target.uri} needs a token that may write; {fix}")
+
+
+def publish(bundle: Bundle, target: Publication, scratch: Path) -> None:
+    """Replaces the repository's files in one commit, so a reader sees the old files or the new."""
+    hub = hub_client(target.secret_ref)
+    repo = _repository(target)
+    with hub_errors(target.uri, None, Reason.OUTPUT_NOT_WRITABLE):
+        hub.create_repo(repo, private=True, exist_ok=True)
+        sizes = {entry.path: getattr(entry, "size", 0) for entry in hub.list_repo_tree(repo)}
+        record = Path(hub.hf_hub_download(repo, RECORD, local_dir=scratch)).read_bytes() if RECORD in sizes else None
+        update = plan_update(bundle, target.uri, record, sizes)
+        if update.after == update.before and not update.write:
+            return
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [*map(CommitOperationDelete, update.remove)]
+        for name in update.write:
+            with bundle.fetched(name, scratch) as path:
+                addition = CommitOperationAdd(name, path)
+                # A large file goes up now, so that the disk holds one at a time. The others travel in the commit.
+                hub.preupload_lfs_files(repo, [addition], free_memory=True)
+                if addition.path_or_fileobj != b"":
+                    addition = CommitOperationAdd(name, path.read_bytes())
+            operations.append(addition)
+        operations.append(CommitOperationAdd(RECORD, update.after.to_bytes()))
+        hub.create_commit(repo, operations, commit_message=f"Publish {bundle.run.run_id}")
