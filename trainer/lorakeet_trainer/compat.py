@@ -41,14 +41,13 @@ with _without_hub_kernels():
 import peft  # noqa: E402
 from peft.tuners.lora import Linear as PeftLoraLinear  # noqa: E402
 from peft.tuners.tuners_utils import BaseTunerLayer  # noqa: E402
-from torch._dynamo.exc import TorchDynamoException as CompileError  # noqa: E402
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException  # noqa: E402
 from transformers.conversion_mapping import get_model_conversion_mapping  # noqa: E402
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key  # noqa: E402
 from transformers.utils.chat_template_utils import _compile_jinja_template as compile_chat_template  # noqa: E402
 
 __all__ = [
     "BaseTunerLayer",
-    "CompileError",
     "PeftLoraLinear",
     "WeightConverter",
     "WeightRenaming",
@@ -59,8 +58,15 @@ __all__ = [
     "rename_source_key",
 ]
 
+COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 # In torch 2.11, the variable-length kernel needs as many key heads as query heads.
 VARLEN_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def limit_recompiles(most: int) -> None:
+    """Lets a function have this many compiled graphs, and makes one more an error instead of a quiet eager run."""
+    torch._dynamo.config.recompile_limit = most
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
 
 
 def cpu_has_bfloat16() -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakeet_trainer.compat import CompileError
+from lorakeet_trainer.compat import COMPILE_ERRORS, limit_recompiles
 from lorakeet_trainer.device import Device
 from lorakeet_trainer.model.fallback import Notify, fall_back
 from lorakeet_trainer.model.families import GATED_MLPS, is_library_code
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 Function = Callable[..., Any]
 Compiler = Callable[[Function], Function]
+# A norm has a graph for each rank of input, each device, one row or several, and with gradients or without.
+_MOST_GRAPHS = 128
 _WORTHWHILE_OPERATIONS = 1e17  # This is about five minutes of an H100.
 
 
@@ -41,7 +43,7 @@ def _compile(notify: Notify, function: Function) -> Function:
         nonlocal current
         try:
             return current(*args, **kwargs)
-        except CompileError as error:
+        except COMPILE_ERRORS as error:
             fall_back(notify, "SlowPath", f"cannot compile {function.__qualname__}, so it runs eagerly", error)
             current = function
             return function(*args, **kwargs)
@@ -77,10 +79,11 @@ class CompiledGate(nn.Module):
 
 def compile_blocks(blocks: list[nn.Module], device: Device, dtype: torch.dtype, notify: Notify) -> Compiler | None:
     """Compiles the blocks' element-wise work. Returns the compiler, or None where this machine has none."""
+    limit_recompiles(_MOST_GRAPHS)
     try:
         probe = torch.ones(1, 5, 8, device=device.torch_device, dtype=dtype, requires_grad=True)
         torch.compile(_gate, dynamic=True)(nn.SiLU(), probe, probe + 1).sum().backward()
-    except CompileError as error:
+    except COMPILE_ERRORS as error:
         # The image may have no compiler, or Triton may not support the GPU.
         fall_back(notify, "SlowPath", "cannot compile here, so training goes on without", error)
         return None
