@@ -127,6 +127,12 @@ def test_sixteen_bit_training_follows_float32_and_keeps_float32_adapters(project
     assert {tensor.dtype for tensor in half.weights.values()} == {torch.float32}
 
 
+def test_embeddings_that_are_trained_whole_go_with_sixteen_bit_layer_norms(project):
+    spec = {"base": project.models("gpt2"), "lora": {"modulesToSave": ["lm_head", "wpe"]}}
+    half, full = project.run(model={"dtype": "bfloat16"}, **spec), project.run(**spec)
+    assert half.series("loss") == pytest.approx(full.series("loss"), rel=0.01)
+
+
 def test_a_float16_overflow_redoes_the_step_at_a_lower_scale(project, monkeypatch):
     usual = project.run_afresh(model={"dtype": "float16"})
     monkeypatch.setattr("lorakeet_trainer.train.stage.FIRST_LOSS_SCALE", 2.0**30)

@@ -15,7 +15,7 @@ from lorakeet_trainer.model.weights.formats import StoredWeight, stand_in
 from lorakeet_trainer.model.weights.sharding import gathered
 
 
-def inject(model: Any, blocks: list[nn.Module], name: str, config: Any) -> Any:
+def inject(model: Any, blocks: list[nn.Module], name: str, config: Any, dtype: torch.dtype) -> Any:
     """Adds an adapter to a base model or to peft's view of one, and returns that view with the adapter active."""
     with _shapes_only(model):
         adapted = attach(model, name, config)
@@ -24,6 +24,9 @@ def inject(model: Any, blocks: list[nn.Module], name: str, config: Any) -> Any:
     for module in adapted.modules():
         if isinstance(module, BaseTunerLayer):
             module.cast_input_dtype_enabled = False  # Autocast casts the small adapter instead of the large input.
+        elif isinstance(module, nn.Embedding) and module.weight.requires_grad:
+            # A trained copy is float32. Every block would carry that on, and a CPU's 16-bit layer norm refuses it.
+            module.register_forward_hook(lambda _, __, output: output.to(dtype))
     fuse_adapters(adapted)
     return adapted
 

@@ -81,7 +81,7 @@ class Policy:
         # peft may wrap or copy the head, and the hook belongs on the outermost module alone.
         self._head_hook.remove()
         config = lora_config(self._skeleton, lora, self._trained_rows)
-        self.peft_model = inject(self.peft_model or self.model, self.blocks, name, config)
+        self.peft_model = inject(self.peft_model or self.model, self.blocks, name, config, self._dtype)
         self._head_hook = self.model.get_output_embeddings().register_forward_pre_hook(_keep_needed_positions)
         self._in_use = None
         return Adapter(name, self.peft_model, trainable(self.peft_model), self._dtype)
