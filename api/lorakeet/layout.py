@@ -1,21 +1,25 @@
 """Lays a model's blocks out over given hardware, and counts the memory that this takes."""
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, compress, pairwise
 from typing import Literal
 
 from lorakeet.base import as_quantity, quantity_value
 from lorakeet.job import Spec
-from lorakeet.memory import Footprint, MicroBatching, activation_bytes, training_bytes
+from lorakeet.memory import Activations, Footprint, MicroBatching, activations, adapter_bytes, training_bytes
 from lorakeet.operating import Strategy
-from lorakeet.reserves import GIB, tensor_room
+from lorakeet.reserves import GIB, card_for, tensor_room
 
 Tier = Literal["device", "cpu", "disk"]  # where a block's frozen weights wait
 
 PROCESS_OVERHEAD = {"cpu": 0.7 * GIB, "gpu": 3 * GIB}  # Python with torch and transformers loaded
 DISK_HOST_CACHE = 32 * GIB  # how much host memory `offload: disk` fills, where the spec does not say how much there is
 _HOST_USABLE = 0.8  # the rest goes to the page cache and to the allocator
+_CUBLAS_WORKSPACES = 64 * 2**20  # These come from torch's allocator: one for the forward pass and one for the backward.
+_LOSS_SLICE = 128 * 2**20  # The loss converts this much of the logits to float32 at a time.
 
 
 @dataclass(frozen=True)
@@ -52,28 +56,45 @@ class Layout:
     sizes: list[int]  # the frozen weights of each block
     hardware: Hardware
     strategy: Strategy
+    compiled: bool = False
 
     @property
     def processes(self) -> int:
         """The number of processes on a node that hold weights."""
         return 1 if self.strategy == "split" else self.hardware.devices
 
+    @property
+    def _is_sharded(self) -> bool:
+        return self.strategy == "shard" and self.hardware.ranks > 1
+
     @cached_property
     def runs(self) -> list[range]:
         """The consecutive blocks that each device computes, in equal shares. The first also holds the other weights."""
-        devices = self.hardware.devices if self.strategy == "split" and self.hardware.gpu_memory is not None else 1
-        before = float(self.footprint.other_weights)
-        share = max(sum(self.sizes) + before, 1) / devices
-        counts = [0] * devices
-        for size in self.sizes:
-            counts[min(int((before + size / 2) / share), devices - 1)] += 1
-            before += size
-        return [range(sum(counts[:device]), sum(counts[: device + 1])) for device in range(devices)]
+        count = len(self.sizes)
+        if self.strategy != "split" or self.hardware.gpu_memory is None:
+            return [range(count)]
+        starts = list(accumulate(self.sizes, initial=self.footprint.other_weights))
+        share = starts[-1] / self.hardware.devices
+        # A block goes to the device in whose share its middle lies.
+        edges = [
+            bisect_left(range(count), device * share, key=lambda index: (starts[index] + starts[index + 1]) / 2)
+            for device in range(self.hardware.devices)
+        ]
+        return [range(start, stop) for start, stop in pairwise([*edges, count])]
+
+    @cached_property
+    def _may_offload(self) -> bool:
+        """Whether the spec allows offload and, on GPUs, the model needs it. Fetching weights takes room itself."""
+        runtime = self.spec.runtime
+        if runtime.offload == "none" or self.strategy == "shard":
+            return False
+        whole = self.spec.model_copy(update={"runtime": runtime.model_copy(update={"offload": "none"})})
+        return self.hardware.gpu_memory is None or not replace(self, spec=whole).fits
 
     @cached_property
     def resident(self) -> list[bool]:
         """Whether each block's weights stay on its device. Without offload they all do, even if they may not fit."""
-        if self.spec.runtime.offload == "none" or self.strategy == "shard":
+        if not self._may_offload:
             return [True] * len(self.sizes)
         resident = []
         for device, run in enumerate(self.runs):
@@ -86,32 +107,68 @@ class Layout:
     @property
     def offloaded_bytes(self) -> int:
         """The frozen weights that all of a node's processes keep off their devices."""
-        return self.processes * sum(size for size, stays in zip(self.sizes, self.resident, strict=True) if not stays)
+        return self.processes * (sum(self.sizes) - sum(compress(self.sizes, self.resident)))
 
     def block_bytes(self, device: int) -> float:
         """Returns the blocks' frozen weights on a device."""
-        if self.strategy == "shard" and self.hardware.ranks > 1:
-            # A rank holds its share, and whole copies of the block in use and of the next one.
-            return sum(self.sizes) / self.hardware.ranks + 2 * self.footprint.largest_block
-        return sum(self.sizes[index] for index in self.runs[device] if self.resident[index])
+        if self._is_sharded:
+            scales = self.footprint.block_scales
+            return (sum(self.sizes) - scales) / self.hardware.ranks + scales
+        run = slice(self.runs[device].start, self.runs[device].stop)
+        return sum(compress(self.sizes[run], self.resident[run]))
 
     def other_bytes(self, device: int) -> int:
         """Returns the frozen weights outside the blocks on a device."""
         return 0 if device else self.footprint.other_weights
 
+    def _activations(self, device: int, micro_batching: MicroBatching) -> Activations:
+        ranks = self.hardware.nodes * self.processes
+        attention = self.spec.runtime.attention
+        run = self.runs[device]
+        return activations(self.footprint, micro_batching, attention, run, not device, ranks, self.compiled)
+
+    @cached_property
+    def _smallest(self) -> MicroBatching:
+        return smallest_micro_batching(self.spec, self.footprint)
+
     def working_bytes(self, device: int, micro_batching: MicroBatching | None = None) -> float:
         """Returns what a device needs besides frozen weights, by default at the smallest micro-batching."""
-        spec = self.spec
+        micro_batching = micro_batching or self._smallest
+        footprint = self.footprint
+        optimizer = self.spec.training.optimizer
+        step = self._activations(device, micro_batching)
+        # FSDP gathers the block in use and the next one.
+        gathered = footprint.largest_block * self._is_sharded
+        if self.hardware.gpu_memory is None:
+            return step.peak + training_bytes(footprint, optimizer) + 2 * gathered
         run = self.runs[device]
-        micro_batching = micro_batching or smallest_micro_batching(spec, self.footprint)
-        eager = spec.runtime.attention == "eager"
-        activations = activation_bytes(self.footprint, micro_batching, eager=eager, blocks=run, head=not device)
-        return activations + training_bytes(self.footprint, spec.training.optimizer, len(run) / len(self.sizes))
+        adapters = adapter_bytes(footprint, optimizer) * len(run) / len(self.sizes)
+        # A block that is not recomputed keeps 16-bit copies of its adapters.
+        kept_blocks = len(range(max(run.start, micro_batching.recomputed), run.stop))
+        adapters += 2 * footprint.trainable_parameters * kept_blocks / len(self.sizes)
+        # A quantized matrix is expanded. An offloaded one is fetched while the one before it is still in use.
+        matrices = 2 if self._may_offload else self.spec.model.quantization != "none"
+        in_block = step.in_block + matrices * footprint.largest_matrix + 2 * gathered
+        at_loss = step.at_loss + _LOSS_SLICE + gathered
+        return step.kept + max(in_block, at_loss) + adapters + footprint.weight_copies + _CUBLAS_WORKSPACES
+
+    def _stranded_bytes(self, device: int, micro_batching: MicroBatching) -> float:
+        """Returns what the allocator may hold in vain: a block's tensors and the logits cannot reuse each other's."""
+        step = self._activations(device, micro_batching)
+        return min(step.in_block, step.at_loss)
+
+    def _device_bytes(self, device: int, micro_batching: MicroBatching) -> float:
+        return self.block_bytes(device) + self.other_bytes(device) + self.working_bytes(device, micro_batching)
 
     def peak_bytes(self, micro_batching: MicroBatching | None = None) -> float:
         """Returns the most that is allocated on the fullest device, by default at the smallest micro-batching."""
+        return max(self._device_bytes(device, micro_batching or self._smallest) for device in range(len(self.runs)))
+
+    def card_bytes(self, micro_batching: MicroBatching | None = None) -> int:
+        """Returns the size of the smallest card that holds that peak and the reserves."""
+        micro_batching = micro_batching or self._smallest
         return max(
-            self.block_bytes(device) + self.other_bytes(device) + self.working_bytes(device, micro_batching)
+            card_for(self._device_bytes(device, micro_batching), self._stranded_bytes(device, micro_batching))
             for device in range(len(self.runs))
         )
 
@@ -119,7 +176,8 @@ class Layout:
         """Returns the room for blocks on a device, which is negative if not even the rest of a step fits."""
         if self.hardware.gpu_memory is None:
             return self.host_room / self.processes - self.other_bytes(device)
-        spare = tensor_room(self.hardware.gpu_memory) - self.working_bytes(device)
+        room = tensor_room(self.hardware.gpu_memory, self._stranded_bytes(device, self._smallest))
+        spare = room - self.working_bytes(device)
         return min(spare, cap_of(self.spec.runtime.max_memory.gpu)) - self.other_bytes(device)
 
     @property

@@ -10,7 +10,7 @@ from lorakeet.layout import DISK_HOST_CACHE, PROCESS_OVERHEAD, Hardware, Layout,
 from lorakeet.memory import Cut, Footprint, MicroBatching
 from lorakeet.operating import Strategy
 from lorakeet.remedies import advice
-from lorakeet.reserves import GIB, GPU_OVERHEAD, GPU_USABLE, tensor_room
+from lorakeet.reserves import CUDA_CONTEXT, GIB, GPU_OVERHEAD, GPU_USABLE
 from lorakeet.sizing import (
     CPU_ACTIVATION_ROOM,
     FULL_SPEED_TOKENS,
@@ -65,8 +65,13 @@ class Placement:
         return self.micro_batching
 
 
-def place(spec: Spec, footprint: Footprint, block_sizes: list[int], hardware: Hardware) -> Placement:
-    """Returns the fastest placement that fits the hardware and the pod's memory request."""
+def place(
+    spec: Spec, footprint: Footprint, block_sizes: list[int], hardware: Hardware, compiled: bool = False
+) -> Placement:
+    """Returns the fastest placement that fits the hardware and the pod's memory request.
+
+    A run that is `compiled` needs to recompute less. Its weights go where they would anyway, as compiling may fail.
+    """
     on_gpu = hardware.gpu_memory is not None
     request = math.inf
     if on_gpu and spec.resources.uses_gpus:
@@ -85,8 +90,9 @@ def place(spec: Spec, footprint: Footprint, block_sizes: list[int], hardware: Ha
         return Placement(
             layout.strategy, why, blocks, choose_micro_batching(spec, footprint, CPU_ACTIVATION_ROOM, "cpu")
         )
-    room = tensor_room(hardware.gpu_memory)
-    micro_batching = fastest_micro_batching(spec, footprint, "gpu", lambda it: layout.peak_bytes(it) <= room)
+    layout = replace(layout, compiled=compiled)
+    card = hardware.gpu_memory + CUDA_CONTEXT
+    micro_batching = fastest_micro_batching(spec, footprint, "gpu", lambda it: layout.card_bytes(it) <= card)
     return Placement(layout.strategy, why, blocks, micro_batching, layout.peak_bytes(micro_batching))
 
 

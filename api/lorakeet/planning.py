@@ -6,7 +6,7 @@ from lorakeet.job import Spec
 from lorakeet.layout import Layout, cap_of
 from lorakeet.memory import Footprint
 from lorakeet.remedies import advice
-from lorakeet.reserves import CUDA_CONTEXT, allocator_limit, card_for
+from lorakeet.reserves import CUDA_CONTEXT, allocator_limit
 from lorakeet.sizing import can_run, exceeded_host_cap, planned_layout
 
 __all__ = ["advice", "allocator_limit", "resolved"]
@@ -39,7 +39,7 @@ def _refusal(layout: Layout) -> str:
     most = "up to " if spec.resources.gpus == "auto" else ""
     nodes = f" on each of {hardware.nodes} nodes" if hardware.nodes > 1 else ""
     cards = f"{most}{hardware.devices} GPU{'s' * (hardware.devices > 1)} of {spec.resources.gpu_memory}{nodes}"
-    need = card_for(layout.peak_bytes())
+    need = layout.card_bytes()
     cause = f"with strategy {layout.strategy}, a GPU needs {as_quantity(need)}"
     if need <= cap_of(spec.resources.gpu_memory) and spec.runtime.max_memory.gpu:
         cause = f"the weights exceed runtime.maxMemory.gpu ({spec.runtime.max_memory.gpu})"

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from lorakeet.base import as_quantity
+from lorakeet.base import as_quantity, quantity_value
 from lorakeet.job import Spec
 from lorakeet.layout import Hardware, Layout, choose_layout
 from lorakeet.memory import Footprint
 from lorakeet.operating import MaxMemory
-from lorakeet.reserves import card_for, free_on, tensor_room
+from lorakeet.reserves import GIB, card_for, free_on, tensor_room
 from lorakeet.sizing import MAX_AUTO_GPUS, can_run
 
 _LENGTH_STEP = 128  # advised lengths are multiples of this
 _MOST_NODES = 32
+_NF4_BYTES_FOR_A_SCALE = 33  # with double quantization: 64 weights of four bits, and their scale of one byte
 _AFTER_A_MISS = 0.85  # the share of its plan that a job must come down to, if it ran out where the plan had room
 
 
@@ -26,6 +27,8 @@ class Trial:
     spec: Spec
     footprint: Footprint
     hardware: Hardware
+    ceiling: float = math.inf
+    """The most that the plan may put on a GPU. It is finite where the job ran out although the plan had room."""
     changes: tuple[str, ...] = ()
 
     @property
@@ -34,7 +37,8 @@ class Trial:
 
     @property
     def fits(self) -> bool:
-        return can_run(self.layout)
+        layout = self.layout
+        return can_run(layout) and layout.peak_bytes() <= self.ceiling
 
     def after(self, change: str, **parts: Any) -> Self:
         """Returns the trial after a change, which replaces some of its parts."""
@@ -87,6 +91,7 @@ def _quantize(trial: Trial) -> Trial | None:
     smaller = {
         "block_weights": footprint.nf4_weights,
         "largest_block": math.ceil(footprint.largest_block * ratio),
+        "block_scales": footprint.nf4_weights // _NF4_BYTES_FOR_A_SCALE,
         "uneven_blocks": [math.ceil(size * ratio) for size in footprint.uneven_blocks],
     }
     spec = trial.edited("model", quantization="nf4")
@@ -104,12 +109,32 @@ def _offload(trial: Trial) -> Trial | None:
     return trial.after("set runtime.offload to disk", spec=trial.edited("runtime", offload="disk"))
 
 
+def _cap_the_weights(trial: Trial) -> Trial | None:
+    """Returns the trial with fewer weights on the GPU than the plan would leave there."""
+    if trial.ceiling == math.inf or trial.spec.runtime.strategy == "shard":
+        return None
+    room = trial.ceiling - (_offload(trial) or trial).layout.working_bytes(0)
+    if room < trial.footprint.other_weights:
+        return None
+    cap = f"{int(room / GIB)}Gi" if room >= 10 * GIB else f"{int(room / 2**20)}Mi"
+    caps = trial.spec.runtime.max_memory.model_copy(update={"gpu": cap})
+    capped = trial.after(f"set runtime.maxMemory.gpu to {cap}", spec=trial.edited("runtime", max_memory=caps))
+    return _offload(capped) or capped
+
+
 def _shorten(trial: Trial) -> Trial | None:
     """Returns the trial at the greatest length that fits."""
 
     def at(length: int) -> Trial:
-        step = min(trial.footprint.step_tokens, length * trial.spec.training.batch_size)
-        footprint = trial.footprint.model_copy(update={"longest_tokens": length, "step_tokens": step})
+        before = trial.footprint
+        step = length * (before.step_examples or trial.spec.training.batch_size)
+        shorter = {
+            "longest_tokens": length,
+            "step_tokens": min(before.step_tokens, step),
+            "largest_step_tokens": min(before.largest_step_tokens, step),
+            "most_targets": min(before.most_targets, length),
+        }
+        footprint = before.model_copy(update=shorter)
         spec = trial.edited("training", max_length=length)
         return trial.after(f"lower training.maxLength to {length}", spec=spec, footprint=footprint)
 
@@ -136,7 +161,16 @@ def _add_gpus(trial: Trial) -> Trial | None:
     return next((larger for larger in more if larger.fits), None)
 
 
-# They are in the order of what they cost the user. The last two search for an amount.
+def _shard(trial: Trial) -> Trial | None:
+    """Returns the trial under `shard`, which `auto` passes over for as long as the plan has room for a whole copy."""
+    runtime = trial.spec.runtime
+    if trial.ceiling == math.inf or "shard" in (runtime.strategy, trial.layout.strategy) or runtime.offload != "none":
+        return None
+    sharded = trial.after("set runtime.strategy to shard", spec=trial.edited("runtime", strategy="shard"))
+    return sharded if sharded.fits else _add_gpus(sharded)
+
+
+# They are in the order of what they cost the user. Those of the second kind search for an amount.
 _SETTINGS: tuple[Change, ...] = (
     _recompute,
     _free_the_micro_batch,
@@ -146,7 +180,7 @@ _SETTINGS: tuple[Change, ...] = (
     _quantize,
     _offload,
 )
-_AMOUNTS: tuple[Change, ...] = (_shorten, _add_gpus)
+_AMOUNTS: tuple[Change, ...] = (_cap_the_weights, _shorten, _add_gpus, _shard)
 
 
 def _fitting(trial: Trial, changes: tuple[Change, ...]) -> Iterator[Trial]:
@@ -166,19 +200,27 @@ def remedies(trial: Trial) -> list[Trial]:
     return []
 
 
+def _larger_card(trial: Trial) -> float | None:
+    """Returns the size of a card that would do, unless the plan would fill that one too."""
+    free = trial.hardware.gpu_memory
+    if free is None:
+        return None
+    missed = trial.ceiling < math.inf
+    card = card_for(tensor_room(free) / _AFTER_A_MISS) if missed else trial.layout.card_bytes()
+    hardware = replace(trial.hardware, gpu_memory=free_on(quantity_value(as_quantity(card))))
+    ceiling = trial.layout.peak_bytes() if missed else math.inf
+    return card if replace(trial, hardware=hardware, ceiling=ceiling).fits else None
+
+
 def advice(spec: Spec, footprint: Footprint, hardware: Hardware) -> str:
     """Returns what to change in a job that does not fit, as a clause that can follow a semicolon.
 
     If the plan had room for the job, then the plan was wrong, and the advice aims well below it.
     """
     trial = Trial(spec, footprint, hardware)
-    card = card_for(trial.layout.peak_bytes())
     if hardware.gpu_memory is not None and trial.fits:
-        # Offload fills a card of any size, so the plan that missed is the one with the fewest resident weights.
-        least = replace(trial, hardware=replace(hardware, gpu_memory=0)).layout.peak_bytes()
-        trial = replace(trial, hardware=replace(hardware, gpu_memory=free_on(card_for(least * _AFTER_A_MISS))))
-        card = card_for(tensor_room(hardware.gpu_memory) / _AFTER_A_MISS)
+        trial = replace(trial, ceiling=trial.layout.peak_bytes() * _AFTER_A_MISS)
     options = [" and ".join(remedy.changes) for remedy in remedies(trial)]
-    if hardware.gpu_memory is not None and replace(trial, hardware=replace(hardware, gpu_memory=free_on(card))).fits:
+    if card := _larger_card(trial):
         options.append(f"use GPUs with at least {as_quantity(card)}")
     return ", or ".join(options) or "use a smaller model"

@@ -20,9 +20,13 @@ def allocator_limit(free_bytes: float) -> int:
     return int(free_bytes - min(LIBRARY_RESERVE, free_bytes * _LIBRARY_SHARE))
 
 
-def tensor_room(free_bytes: float) -> float:
-    """Returns how many bytes of tensors a plan may put on a card that has this much free."""
-    return allocator_limit(free_bytes) * GPU_USABLE
+def tensor_room(free_bytes: float, stranded_bytes: float = 0) -> float:
+    """Returns how many bytes of tensors a plan may put on a card that has this much free.
+
+    `stranded_bytes` is what the job is known to lose to fragmentation, which counts if it exceeds the usual share.
+    """
+    limit = allocator_limit(free_bytes)
+    return min(limit * GPU_USABLE, limit - stranded_bytes)
 
 
 def free_on(card_bytes: float) -> float:
@@ -30,7 +34,7 @@ def free_on(card_bytes: float) -> float:
     return max(card_bytes - CUDA_CONTEXT, 0)
 
 
-def card_for(tensor_bytes: float) -> int:
+def card_for(tensor_bytes: float, stranded_bytes: float = 0) -> int:
     """Returns the size of the smallest card on which a plan may put this many bytes of tensors."""
-    limit = math.ceil(tensor_bytes / GPU_USABLE) + 1
+    limit = math.ceil(max(tensor_bytes / GPU_USABLE, tensor_bytes + stranded_bytes)) + 1
     return CUDA_CONTEXT + min(limit + LIBRARY_RESERVE, math.ceil(limit / (1 - _LIBRARY_SHARE)))

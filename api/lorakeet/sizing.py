@@ -8,7 +8,7 @@ from lorakeet.job import Spec
 from lorakeet.layout import PROCESS_OVERHEAD, Hardware, Layout, cap_of, choose_layout, smallest_micro_batching
 from lorakeet.memory import Footprint, MicroBatching, activation_bytes, training_bytes
 from lorakeet.operating import Strategy
-from lorakeet.reserves import GIB, card_for, free_on
+from lorakeet.reserves import GIB, free_on
 
 MAX_AUTO_GPUS = 8  # few nodes have more, and a pod that asked for more would wait for ever
 # Past these, a larger micro-batch no longer makes the matrix products faster.
@@ -36,9 +36,9 @@ def fastest_micro_batching(
 
 def choose_micro_batching(spec: Spec, footprint: Footprint, room: float, kind: str) -> MicroBatching:
     """Returns the fastest micro-batching whose activations take at most `room` on one device."""
-    eager = spec.runtime.attention == "eager"
+    attention = spec.runtime.attention
     return fastest_micro_batching(
-        spec, footprint, kind, lambda it: activation_bytes(footprint, it, eager=eager) <= room
+        spec, footprint, kind, lambda it: activation_bytes(footprint, it, attention=attention) <= room
     )
 
 
@@ -103,10 +103,11 @@ def host_weight_bytes(layout: Layout) -> float:
 def host_overhead(layout: Layout) -> float:
     """Returns the host memory that a GPU layout takes in each pod, besides the weights that wait there."""
     footprint = layout.footprint
-    loading = layout.processes * (PROCESS_OVERHEAD["gpu"] + 4 * footprint.largest_matrix)
+    loading = layout.processes * (PROCESS_OVERHEAD["gpu"] + max(4 * footprint.largest_matrix, footprint.load_buffers))
     # A process starts for each GPU, though under `split` only the first goes on to load weights.
     starting = layout.hardware.devices * PROCESS_OVERHEAD["cpu"]
-    return max(loading, starting) + _snapshot_bytes(footprint)
+    scales = layout.processes * footprint.block_scales if layout.spec.runtime.offload == "disk" else 0
+    return max(loading, starting) + scales + _snapshot_bytes(footprint)
 
 
 def host_request(spec: Spec, footprint: Footprint) -> float:
@@ -131,10 +132,12 @@ def _cpu_request(spec: Spec, footprint: Footprint) -> float:
     hardware = Hardware(spec.resources.nodes, 1, None, cap_of(spec.resources.memory))
     layout = Layout(spec, footprint, footprint.block_sizes(), hardware, strategy)
     weights = footprint.other_weights + layout.block_bytes(0)
+    if strategy == "shard" and hardware.ranks > 1:
+        weights += 2 * footprint.largest_block
     if spec.runtime.offload == "cpu":
         weights += layout.offloaded_bytes
     micro_batching = choose_micro_batching(spec, footprint, CPU_ACTIVATION_ROOM, "cpu")
-    step = activation_bytes(footprint, micro_batching, eager=spec.runtime.attention == "eager")
+    step = activation_bytes(footprint, micro_batching, attention=spec.runtime.attention)
     training = training_bytes(footprint, spec.training.optimizer)
     return PROCESS_OVERHEAD["cpu"] + weights + training + max(step, _snapshot_bytes(footprint))
 
@@ -143,4 +146,4 @@ def estimate(spec: Spec, footprint: Footprint) -> tuple[float, float]:
     """Returns the size of the smallest card that each GPU may be, and the host memory that each pod needs."""
     if not spec.resources.uses_gpus:
         return 0, _cpu_request(spec, footprint)
-    return card_for(sized_layout(spec, footprint).peak_bytes()), host_request(spec, footprint)
+    return sized_layout(spec, footprint).card_bytes(), host_request(spec, footprint)

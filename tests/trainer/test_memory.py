@@ -7,12 +7,17 @@ import torch
 import transformers
 
 from benchmarks.shapes import LLAMA3_8B, MAVERICK
+from lorakeet import load_manifest
 from lorakeet.base import quantity_value
 from lorakeet.recipe import BaseModelSpec
+from lorakeet_cli.paths import with_absolute_paths
+from lorakeet_trainer.check import check
 from lorakeet_trainer.model.layers.product import frozen_product
 from lorakeet_trainer.model.weights.formats import FORMATS
 from lorakeet_trainer.model.weights.offload import Disk
+from lorakeet_trainer.process.reporter import Reporter
 from tests.support.models import load_plain, make_tokenizer
+from tests.support.project import jsonl
 
 CPU = torch.device("cpu")
 
@@ -71,3 +76,26 @@ def test_an_8b_qlora_run_at_length_2048_is_planned_within_12_gib(project):
     project.write("rows.jsonl", json.dumps({"input_ids": [5] * 2048}))
     status = project.check(base=base, model={"quantization": "nf4", "dtype": "bfloat16"}, lora={"rank": 16}).status
     assert 6 * 2**30 < quantity_value(status["estimate"]["gpuMemory"]) < 12 * 2**30
+
+
+def footprint_of(project, **spec):
+    reporter = Reporter()
+    job = with_absolute_paths(load_manifest(project.manifest(**spec)), project.folder)
+    check(job, reporter, project.folder, write=False)
+    return reporter.report.footprint
+
+
+def test_the_footprint_has_the_extremes_of_the_data(project):
+    lengths = [(30, 2), (3, 20), (9, 1), (9, 1), (2, 2)]
+    rows = [{"input_ids": [5] * (a + b), "labels": [-100] * a + [5] * b} for a, b in lengths]
+    project.write("rows.jsonl", jsonl(rows))
+    found = footprint_of(project, training={"batchSize": 3})
+    assert (found.longest_tokens, found.most_targets, found.largest_step_tokens) == (32, 20, 32 + 23 + 10)
+
+
+@pytest.mark.parametrize(
+    ("kind", "eager_only", "bytes_of_a_score"), [("llama", False, 6), ("gemma2", True, 8), ("gpt_oss", True, 2)]
+)
+def test_the_footprint_knows_a_family_s_eager_attention(project, kind, eager_only, bytes_of_a_score):
+    found = footprint_of(project, base=project.models(kind), model={"dtype": "bfloat16"})
+    assert (found.eager_only, found.attention_scores) == (eager_only, 4 * bytes_of_a_score)

@@ -36,7 +36,7 @@ RECIPE_VERSION = 1
 
 
 def run_hash(job: FineTuneJob, contents: dict[str, Any]) -> str:
-    """Covers what the inputs hold instead of where they are, or how the rows were read."""
+    """Returns the hash in a run's id. It covers what the inputs hold, not where they are or how they were read."""
     recipe = job.spec.recipe()
     del recipe["datasets"]
     places = {"model": ("uri", "revision"), "lora": ("initFrom",), "evaluation": ("datasets",)}
@@ -49,7 +49,9 @@ def run_hash(job: FineTuneJob, contents: dict[str, Any]) -> str:
 
 
 def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = True) -> None:
-    spec, report = job.spec, reporter.report
+    """Checks a job and fills in the reporter's report. With `write`, it also stores the run's tokens and plan."""
+    spec = job.spec
+    report = reporter.report
     log.info("%s", versions_line())
     check_output(spec.output.uri, spec.output.secret_ref, write)
     check_targets(spec, write)
@@ -72,45 +74,49 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     if earlier:
         earlier.check_fits(adapted)
         contents["initFrom"] = earlier.fingerprint
-    count = sum(parameter.numel() for parameter in trainable(adapted).values())
+    files = [path for writer in writers if writer.examples for path in writer.paths]
+    contents["tokens"] = {path.name: file_digest(path) for path in files}
+    plan = Plan(
+        contents=contents,
+        model_commit=inputs.source.commit,
+        init_from_commit=earlier.commit if earlier else None,
+        data=report.data,
+        longest_tokens=max(writer.longest for writer in writers),
+        largest_step_tokens=writers[0].tokens_in_longest(spec.training.batch_size),
+        most_targets=max(writer.most_targets for writer in writers),
+        trainable_parameters=sum(parameter.numel() for parameter in trainable(adapted).values()),
+        trained_rows=rows,
+        stop_ids=inputs.vocabulary.stop_ids(),
+        row_kind=pipeline.first_kind,
+    )
     # Any GPU takes a 16-bit type; which one does not matter here.
     item_size = (
         2 if spec.resources.uses_gpus and spec.model.dtype == "auto" else host().choose_dtype(spec.model.dtype).itemsize
     )
-    longest = max(writer.longest for writer in writers)
-    report.footprint = measure(inputs.skeleton, spec, lora, item_size, count, report.data, longest)
+    report.footprint = measure(inputs.skeleton, spec, lora, item_size, plan)
 
-    files = [path for writer in writers if writer.examples for path in writer.paths]
-    contents["tokens"] = {path.name: file_digest(path) for path in files}
     report.run_hash = run_hash(job, contents)
     folder = RunFolder(spec.output.uri, run_id(job.metadata.name, report.run_hash), secret=spec.output.secret_ref)
     if result := folder.result():
         log.info("run %s is already finished, so it is reused", folder.run_id)
-        report.adapter_sha256, report.progress = result.adapter_sha256, result.progress
+        report.adapter_sha256 = result.adapter_sha256
+        report.progress = result.progress
         if write:
             folder.remove_working_files()
             folder.promote(result)
         return
-    resolved(spec, report.footprint)  # which refuses a job that cannot fit
+    resolved(spec, report.footprint)  # This refuses a job that cannot fit.
     if write:
-        plan = Plan(
-            contents=contents,
-            model_commit=inputs.source.commit,
-            init_from_commit=earlier.commit if earlier else None,
-            data=report.data,
-            longest_tokens=longest,
-            trainable_parameters=count,
-            trained_rows=rows,
-            stop_ids=inputs.vocabulary.stop_ids(),
-            row_kind=pipeline.first_kind,
-        )
         folder.store_plan(plan, files)
 
 
 def _tokenize(
     spec: Spec, pipeline: Pipeline, inputs: Inputs, reporter: Reporter, scratch: Path
 ) -> tuple[DataCounts, list[TokenWriter]]:
-    train, held_out = writers = [TokenWriter(scratch, "train"), TokenWriter(scratch, "eval")]
+    """Writes the training tokens and the held-out ones, and warns if nothing teaches the model to stop."""
+    train = TokenWriter(scratch, "train")
+    held_out = TokenWriter(scratch, "eval")
+    writers = [train, held_out]
     last_targets = set()
     gc.freeze()  # or each full collection would walk all of torch's and transformers' objects
     try:

@@ -1486,7 +1486,13 @@ spec:
                         maxItems: 128
                         type: array
                       nf4Weights:
-                        description: 'What `blockWeights` would be in nf4, or 0 if that is unknown. Default: 0.'
+                        description: 'What `blockWeights` would be in nf4. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      blockScales:
+                        description: 'The part of `blockWeights` that is quantization scales, which are never sharded or written
+                          to disk. Default: 0.'
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
@@ -1505,8 +1511,20 @@ spec:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
+                      loadBuffers:
+                        description: 'The host memory that loading takes for a moment, to assemble or convert the largest
+                          tensor. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
                       trainableParameters:
                         description: The number of values that are trained.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      weightCopies:
+                        description: 'The copies of whole weights that a pass makes for DoRA, for modules trained in full
+                          and for new tokens. Default: 0.'
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
@@ -1515,13 +1533,41 @@ spec:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
+                      blockGradients:
+                        description: 'What one block''s backward pass adds to that for a moment. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
                       blockInput:
                         description: What a block that is recomputed keeps of one token instead.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
+                      savedByCompiling:
+                        description: 'How much less one block keeps of one token when its element-wise work is compiled. Default:
+                          0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      withoutFlash:
+                        description: 'What one block keeps of one token besides, if the spec turns flash attention down. Default:
+                          0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      attentionMask:
+                        description: 'What one block keeps of one pair of tokens, if the model attends through a mask. Default:
+                          0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
                       attentionScores:
                         description: 'What one block''s eager attention keeps of one pair of tokens. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      scoreGradients:
+                        description: 'What its backward pass adds to that for a moment. Default: 0.'
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
@@ -1533,6 +1579,11 @@ spec:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
+                      logitCopies:
+                        description: 'How many tensors of that size the loss holds at once. Default: 2.'
+                        maximum: 8
+                        minimum: 1
+                        type: integer
                       longestTokens:
                         description: The number of tokens in the longest example.
                         maximum: 9007199254740992
@@ -1543,11 +1594,26 @@ spec:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
+                      stepExamples:
+                        description: 'The number of examples in a step. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      largestStepTokens:
+                        description: 'The number of tokens in a step of the longest examples. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
                       targetShare:
                         description: The share of all tokens that are targets.
                         maximum: 1
                         minimum: 0
                         type: number
+                      mostTargets:
+                        description: 'The largest number of targets in an example. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
                     required:
                     - blockCount
                     - blockWeights

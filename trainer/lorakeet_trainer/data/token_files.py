@@ -5,6 +5,7 @@ little-endian int64, the position after each example.
 """
 
 from array import array
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,8 @@ _FLUSH_TOKENS = 1 << 16
 class TokenWriter:
     def __init__(self, folder: Path, name: str) -> None:
         self.paths = [folder / f"{name}.tokens", folder / f"{name}.ends"]
-        self.examples = self.tokens = self.targets = self.longest = 0
+        self.examples = self.tokens = self.targets = self.longest = self.most_targets = 0
+        self._lengths: Counter[int] = Counter()
         self._ids = array("I")
         self._mask = bytearray()
         self._ends = array("q")
@@ -30,9 +32,19 @@ class TokenWriter:
         self.examples += 1
         self.tokens += len(tokens.ids)
         self.longest = max(self.longest, len(tokens.ids))
+        self.most_targets = max(self.most_targets, tokens.mask.count(1))
+        self._lengths[len(tokens.ids)] += 1
         self._ends.append(self.tokens)
         if len(self._ids) >= _FLUSH_TOKENS:
             self.flush()
+
+    def tokens_in_longest(self, count: int) -> int:
+        """Returns the number of tokens in the `count` longest examples together."""
+        total = 0
+        for length, examples in sorted(self._lengths.items(), reverse=True):
+            total += length * min(examples, count)
+            count -= min(examples, count)
+        return total
 
     def flush(self) -> None:
         self.targets += self._mask.count(1)

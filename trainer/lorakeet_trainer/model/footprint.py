@@ -2,76 +2,90 @@
 
 from typing import Any
 
-from torch import nn
-
 from lorakeet.job import Spec
 from lorakeet.memory import MAX_LISTED_BLOCKS, Footprint
 from lorakeet.recipe import Lora
-from lorakeet.status import DataCounts
-from lorakeet_trainer.model.layers.experts import EXPERT_TENSORS, is_fused_experts, is_transposed
+from lorakeet_trainer.model.activations import activation_sizes, matrices
+from lorakeet_trainer.model.layers.experts import is_fused_experts, is_transposed
 from lorakeet_trainer.model.loading import storable
-from lorakeet_trainer.model.lora import target_names, trained_whole
-from lorakeet_trainer.model.skeleton import blocks_of, is_text
+from lorakeet_trainer.model.lora import trained_whole
+from lorakeet_trainer.model.skeleton import blocks_of, is_text, text_parameters
 from lorakeet_trainer.model.weights.formats import stored_bytes
+from lorakeet_trainer.storage.run_folder import Plan
+
+_DORA_MATRICES = 12  # For its norms, peft holds up to six float32 copies of the 16-bit matrix.
 
 
-def _matrices(module: Any) -> list[tuple[int, int, int]]:
-    """Count, outputs and inputs."""
-    if is_fused_experts(module):
-        shapes = [getattr(module, name).shape for name in EXPERT_TENSORS]
-        return [(n, b, a) if is_transposed(module) else (n, a, b) for n, a, b in shapes]
-    a, b = module.weight.shape
-    return [(1, a, b) if isinstance(module, nn.Linear) else (1, b, a)]
+def _stored_matrices(skeleton: Any, lora: Lora) -> list[list[tuple[int, int, int]]]:
+    """Returns, for each block, the frozen matrices that can be quantized and offloaded."""
+    whole = trained_whole(skeleton, lora)
+    return [
+        [matrix for module in storable(name, block, whole).values() for matrix in matrices(module)]
+        for name, block in blocks_of(skeleton).items()
+    ]
 
 
 def block_sizes(skeleton: Any, spec: Spec, lora: Lora, item_size: int) -> list[int]:
-    whole, sizes = trained_whole(skeleton, lora), []
-    for name, block in blocks_of(skeleton).items():
-        matrices = [matrix for module in storable(name, block, whole).values() for matrix in _matrices(module)]
-        plain = sum(parameter.numel() for parameter in block.parameters()) - sum(n * a * b for n, a, b in matrices)
-        sizes.append(plain * item_size + sum(n * stored_bytes(a, b, spec.model, item_size) for n, a, b in matrices))
+    """Returns the bytes of each block's frozen weights, as they are stored."""
+    sizes = []
+    for block, stored in zip(blocks_of(skeleton).values(), _stored_matrices(skeleton, lora), strict=True):
+        plain = _count(block) - sum(n * a * b for n, a, b in stored)
+        sizes.append(plain * item_size + sum(n * stored_bytes(a, b, spec.model, item_size) for n, a, b in stored))
     return sizes
 
 
-def measure(
-    skeleton: Any, spec: Spec, lora: Lora, item_size: int, trainable: int, data: DataCounts, longest: int
-) -> Footprint:
-    config, blocks = skeleton.config.get_text_config(), blocks_of(skeleton)
-    sizes = block_sizes(skeleton, spec, lora, item_size)
-    vocabulary, hidden = skeleton.get_input_embeddings().weight.shape
-    modules = {name: m for block, layer in blocks.items() for name, m in storable(block, layer, set()).items()}
-    text = sum(parameter.numel() for name, parameter in skeleton.named_parameters() if is_text(name))
-    in_blocks = sum(parameter.numel() for block in blocks.values() for parameter in block.parameters())
+def _count(module: Any) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
-    # For the backward pass, a projection that widens keeps about its output (queries, keys, values, gates), and one
-    # that narrows back to the hidden size keeps about twice its input. Each of two norms keeps a float32 copy.
-    chosen = getattr(config, "num_experts_per_tok", None) or 1
-    targets, kept = target_names(skeleton, lora), 0.0
-    for name, module in modules.items():
-        for count, outputs, inputs in _matrices(module):
-            narrows = name.endswith(("o_proj", "out_proj", "down_proj", "c_proj")) or (outputs == hidden < inputs)
-            kept += item_size * (2 * inputs if narrows else outputs) * (chosen if count > 1 else 1)
-            if name in targets:
-                kept += item_size * (
-                    lora.rank + (inputs / item_size if lora.dropout else 0) + (2 * outputs if lora.dora else 0)
-                )
+
+def _load_buffers(skeleton: Any, item_size: int) -> int:
+    """Returns the most host memory that one tensor takes on its way from the files, which are only mapped."""
+    # Files hold most models' experts one by one. transformers stacks them, and then joins the gates to the rest.
+    experts = [module for module in skeleton.modules() if is_fused_experts(module) and not is_transposed(module)]
+    merged = max((2 * module.gate_up_proj.numel() for module in experts), default=0)
+    # A tensor is copied if it has another type in the file, and with `auto` that depends on the GPU.
+    converted = max(parameter.numel() for name, parameter in skeleton.named_parameters() if is_text(name))
+    return item_size * max(merged, converted)
+
+
+def _weight_copies(skeleton: Any, lora: Lora, item_size: int, largest_matrix: int, plan: Plan) -> int:
+    """Returns what a pass holds in copies of whole weights."""
+    copies = _DORA_MATRICES * largest_matrix * 2 // item_size if lora.dora else 0
+    if plan.trained_rows:
+        # peft copies the head to put those rows in it. The copy's gradient comes once the logits have been freed.
+        vocabulary, hidden = skeleton.get_output_embeddings().weight.shape
+        copies += item_size * vocabulary * (hidden + max(hidden - plan.most_targets, 0))
+    # The gradient of a module that is trained in full is made apart, and then added to the step's.
+    return copies + 4 * max((_count(skeleton.get_submodule(name)) for name in trained_whole(skeleton, lora)), default=0)
+
+
+def measure(skeleton: Any, spec: Spec, lora: Lora, item_size: int, plan: Plan) -> Footprint:
+    """Returns the footprint of a run whose weights and activations have `item_size` bytes each."""
+    data = plan.data
+    sizes = block_sizes(skeleton, spec, lora, item_size)
+    stored = [matrix for block in _stored_matrices(skeleton, lora) for matrix in block]
+    largest_matrix = item_size * max((a * b for _, a, b in stored), default=0)
+    bits = {"none": 8 * item_size, "int8": 8, "nf4": 4}[spec.model.quantization]
     in_nf4 = spec.model_copy(update={"model": spec.model.model_copy(update={"quantization": "nf4"})})
+    step_examples = min(spec.training.batch_size, data.examples)
     return Footprint(
-        uneven_blocks=sizes if len(set(sizes)) > 1 and len(sizes) <= MAX_LISTED_BLOCKS else [],
-        nf4_weights=sum(block_sizes(skeleton, in_nf4, lora, item_size)),
-        attention_scores=getattr(config, "num_attention_heads", 0) * (4 + item_size),
-        eager_only=bool(getattr(config, "attn_logit_softcapping", None)),
-        block_count=len(blocks),
+        block_count=len(sizes),
         block_weights=sum(sizes),
         largest_block=max(sizes),
-        other_weights=(text - in_blocks) * item_size,
-        download=2 * sum(parameter.numel() for parameter in skeleton.parameters()),
-        largest_matrix=item_size * max((a * b for m in modules.values() for _, a, b in _matrices(m)), default=0),
-        trainable_parameters=trainable,
-        block_activations=int(kept / len(blocks)) + 2 * hidden * (4 + item_size),
-        block_input=hidden * item_size,
-        logits=vocabulary * item_size,
-        longest_tokens=longest,
-        step_tokens=data.tokens * min(spec.training.batch_size, data.examples) // data.examples,
+        uneven_blocks=sizes if len(set(sizes)) > 1 and len(sizes) <= MAX_LISTED_BLOCKS else [],
+        nf4_weights=sum(block_sizes(skeleton, in_nf4, lora, item_size)),
+        block_scales=sum(n * (stored_bytes(a, b, spec.model, item_size) - a * b * bits // 8) for n, a, b in stored),
+        other_weights=(text_parameters(skeleton) - sum(map(_count, blocks_of(skeleton).values()))) * item_size,
+        download=2 * _count(skeleton),
+        largest_matrix=largest_matrix,
+        load_buffers=_load_buffers(skeleton, item_size),
+        trainable_parameters=plan.trainable_parameters,
+        weight_copies=_weight_copies(skeleton, lora, item_size, largest_matrix, plan),
+        longest_tokens=plan.longest_tokens,
+        step_tokens=data.tokens * step_examples // data.examples,
+        step_examples=step_examples,
+        largest_step_tokens=plan.largest_step_tokens,
+        most_targets=plan.most_targets,
         target_share=data.target_tokens / data.tokens,
+        **activation_sizes(skeleton, lora, item_size),
     )

@@ -62,6 +62,11 @@ def is_text(name: str) -> bool:
     return not _OTHER_MODALITY.search(name)
 
 
+def text_parameters(model: Any) -> int:
+    """Returns the number of parameters, without those of a vision tower."""
+    return sum(parameter.numel() for name, parameter in model.named_parameters() if is_text(name))
+
+
 def blocks_of(model: Any) -> dict[str, nn.Module]:
     """Returns the decoder's layers by name. They are the list of modules that holds the most parameters."""
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]

@@ -70,6 +70,9 @@ class Plan(Stored):
     init_from_commit: str | None = None
     data: DataCounts
     longest_tokens: int
+    largest_step_tokens: int = 0
+    """The tokens in a step of the longest examples. This and `most_targets` are 0 where an older check wrote it."""
+    most_targets: int = 0
     trainable_parameters: int
     trained_rows: dict[int, list[int]]
     stop_ids: list[int]

@@ -16,8 +16,11 @@ from lorakeet.planning import advice
 from lorakeet_trainer.data.sequence import Example
 from lorakeet_trainer.model.fallback import Notify
 from lorakeet_trainer.model.footprint import block_sizes, measure
+from lorakeet_trainer.model.layers.compiled import is_worthwhile
 from lorakeet_trainer.model.run_config import RunConfig
+from lorakeet_trainer.model.skeleton import text_parameters
 from lorakeet_trainer.process.world import World
+from lorakeet_trainer.train.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,7 @@ class Fit:
     hardware: Hardware
     placement: Placement
     micro_batching: MicroBatching
+    compiled: bool = False
 
     def out_of_memory(self, problem: str) -> Failure:
         """Returns the failure for a problem, with the changes that would make this job fit."""
@@ -56,10 +60,19 @@ class Fit:
         notify("OutOfMemoryRecovered", message)
 
 
+def _compiles(config: RunConfig, world: World) -> bool:
+    """Returns what `runtime.compile` stands for in this run."""
+    spec = config.spec
+    if spec.runtime.compile != "auto":
+        return spec.runtime.compile == "always"
+    data = config.plan.data
+    tokens = Schedule(spec.training, data.examples).epochs * data.tokens / world.size
+    return is_worthwhile(world.device, text_parameters(config.inputs.skeleton), tokens)
+
+
 def fit_run(config: RunConfig, world: World) -> Fit:
     """Plans for the smallest of the ranks' machines, so that all come to the same answer."""
     spec = config.spec
-    plan = config.plan
     free = world.device.claim_memory()
     # A container sees its node's memory, which is not all its own.
     host = quantity_value(spec.resources.memory) if spec.resources.memory else psutil.virtual_memory().available
@@ -67,14 +80,13 @@ def fit_run(config: RunConfig, world: World) -> Fit:
 
     skeleton = config.inputs.skeleton
     item_size = config.dtype.itemsize
-    footprint = measure(
-        skeleton, spec, config.lora, item_size, plan.trainable_parameters, plan.data, plan.longest_tokens
-    )
+    footprint = measure(skeleton, spec, config.lora, item_size, config.plan)
     sizes = block_sizes(skeleton, spec, config.lora, item_size)
-    placement = place(spec, footprint, sizes, hardware)
+    compiled = _compiles(config, world)
+    placement = place(spec, footprint, sizes, hardware, compiled)
     log.info("strategy %s: %s", placement.strategy, placement.why)
     totals: Counter[str] = Counter()
     for size, (device, tier) in zip(sizes, placement.blocks, strict=True):
         totals[f"device {device}" if tier == "device" else tier] += size
     log.info("device map of the frozen layers: %s", ", ".join(f"{as_quantity(n)} on {at}" for at, n in totals.items()))
-    return Fit(spec, footprint, hardware, placement, placement.micro_batching)
+    return Fit(spec, footprint, hardware, placement, placement.micro_batching, compiled)

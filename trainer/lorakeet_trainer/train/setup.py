@@ -13,18 +13,16 @@ from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.assembly import load_policy
 from lorakeet_trainer.model.init_from import EarlierAdapter
 from lorakeet_trainer.model.inputs import open_inputs
-from lorakeet_trainer.model.layers.compiled import is_worthwhile
 from lorakeet_trainer.model.lora import MAIN_ADAPTER
 from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.run_config import RunConfig
-from lorakeet_trainer.model.skeleton import is_text
+from lorakeet_trainer.model.skeleton import text_parameters
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
 from lorakeet_trainer.storage.checkpoints import Checkpoints, Snapshot
 from lorakeet_trainer.storage.run_folder import Plan, RunFolder
 from lorakeet_trainer.train.fitting import Fit
 from lorakeet_trainer.train.optimizer import build_optimizer
-from lorakeet_trainer.train.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -80,16 +78,11 @@ def _require_unchanged(plan: Plan, key: str, fingerprint: str, what: str) -> Non
 def load_model(config: RunConfig, fit: Fit, world: World, reporter: Reporter, scratch: Path) -> tuple[Policy, Adapter]:
     """Returns the policy and the run's adapter, which has its first values and an optimizer."""
     spec = config.spec
-    total = sum(parameter.numel() for name, parameter in config.inputs.skeleton.named_parameters() if is_text(name))
-    data = config.plan.data
-    tokens = Schedule(spec.training, data.examples).epochs * data.tokens / world.size
-    mode = spec.runtime.compile
-    compiled = mode == "always" or (mode == "auto" and is_worthwhile(world.device, total, tokens))
     devices = world.device.all_on_node() if fit.placement.strategy == "split" else [world.device]
     for device in devices:
         device.claim_memory()
     try:
-        policy = load_policy(config, fit.placement, compiled, world, scratch, reporter)
+        policy = load_policy(config, fit.placement, fit.compiled, world, scratch, reporter)
         torch.manual_seed(spec.training.seed)
         adapter = policy.add_adapter(MAIN_ADAPTER, config.lora)
     except torch.OutOfMemoryError:
@@ -98,6 +91,7 @@ def load_model(config: RunConfig, fit: Fit, world: World, reporter: Reporter, sc
         adapter.load_peft_tensors(config.earlier.tensors)
     adapter.optimizer = build_optimizer(adapter, spec.training, world.device)
     count = sum(parameter.numel() for parameter in adapter.parameters.values())
+    total = text_parameters(config.inputs.skeleton)
     log.info("%s", f"trainable parameters: {count:,}, which is {count / total:.2%} of the model's {total:,}")
     world.device.begin_training()
     return policy, adapter
