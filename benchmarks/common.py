@@ -29,9 +29,8 @@ def words(count: int = 5000) -> list[str]:
     return ["".join(draw.choices("etaoinshrdlucmf", k=draw.randint(2, 8))) for _ in range(count)]
 
 
-def write_model(folder: Path, shape: Json) -> Path:
-    """Random bfloat16 weights, as published models store them, and a tokenizer for `words`."""
-    transformers.logging.disable_progress_bar()
+def write_tokenizer(folder: Path) -> None:
+    """Writes a tokenizer for `words`, with a chat template."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     options: Json = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "show_progress": False}
@@ -39,6 +38,12 @@ def write_model(folder: Path, shape: Json) -> Path:
     backend.train_from_iterator([" ".join(words())], trainer)
     special = {"eos_token": "<|im_end|>", "pad_token": "<|im_end|>", "chat_template": _CHATML}
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(folder)
+
+
+def write_model(folder: Path, shape: Json) -> Path:
+    """Writes random bfloat16 weights, as published models store them, and a tokenizer."""
+    transformers.logging.disable_progress_bar()
+    write_tokenizer(folder)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         config = transformers.AutoConfig.for_model(**shape)

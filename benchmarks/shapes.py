@@ -28,6 +28,54 @@ LLAMA3_8B = _LLAMA | {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+LLAMA3_1B = LLAMA3_8B | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "tie_word_embeddings": True,
+}
+LLAMA3_70B = LLAMA3_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+QWEN3_8B = LLAMA3_8B | {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "max_position_embeddings": 40960,
+}
+# transformers' defaults for these types are the shapes of Gemma-2-2B, Phi-3-mini, Mixtral-8x7B and gpt-oss-120b.
+GEMMA2_2B: dict[str, Any] = {"model_type": "gemma2"}
+PHI3_4B: dict[str, Any] = {"model_type": "phi3"}
+MIXTRAL_47B: dict[str, Any] = {"model_type": "mixtral"}
+GPT_OSS_21B: dict[str, Any] = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
+GEMMA2_9B = GEMMA2_2B | {
+    "hidden_size": 3584,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 42,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+}
+GEMMA2_27B = GEMMA2_2B | {
+    "hidden_size": 4608,
+    "intermediate_size": 36864,
+    "num_hidden_layers": 46,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "head_dim": 128,
+}
+GEMMA3_4B: dict[str, Any] = {
+    "model_type": "gemma3_text",
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_hidden_layers": 34,
+    "sliding_window": 1024,
+}
+OLMOE_7B: dict[str, Any] = {"model_type": "olmoe", "intermediate_size": 1024}
+QWEN3_MOE_30B: dict[str, Any] = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128}
 # transformers' defaults for llama4 are Scout's. Maverick has more experts, in every second layer.
 MAVERICK: dict[str, Any] = {
     "model_type": "llama4",

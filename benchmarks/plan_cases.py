@@ -1,0 +1,68 @@
+"""The jobs whose plans `benchmarks.plan` checks. Unless it says otherwise, a job has rank 16 on all linear layers."""
+
+from dataclasses import dataclass, field
+
+from benchmarks import shapes
+from lorakeet.base import Json
+
+
+@dataclass(frozen=True)
+class Case:
+    """A job, and the cards that it is tried on besides one of its `estimate.gpuMemory`."""
+
+    name: str
+    shape: Json
+    spec: Json = field(default_factory=dict)
+    cards: tuple[str, ...] = ()
+    gpus: int = 1
+    rows: tuple[tuple[int, int], ...] = ((0, 2048),) * 2
+    """The tokens in the prompt and in the answer of each example that one GPU gets in a step."""
+
+
+def _runtime(**fields: object) -> Json:
+    return {"runtime": fields}
+
+
+_NF4: Json = {"model": {"quantization": "nf4"}}
+_INT8: Json = {"model": {"quantization": "int8"}}
+_LONG = ((0, 4096),)
+_RAGGED = ((100, 1900), (1500, 100), (900, 100), (700, 60), (500, 40), (300, 100), (200, 30), (100, 20))
+
+CASES = [
+    Case("Llama 1B", shapes.LLAMA3_1B, cards=("16Gi",)),
+    Case("Llama 1B, nf4", shapes.LLAMA3_1B, _NF4, ("8Gi",)),
+    Case("Llama 1B, ragged", shapes.LLAMA3_1B, cards=("24Gi",), rows=_RAGGED),
+    Case("Llama 1B, float32", shapes.LLAMA3_1B, {"model": {"dtype": "float32"}}, ("24Gi",)),
+    Case("Llama 1B, DoRA", shapes.LLAMA3_1B, {"lora": {"dora": True}}, ("24Gi",)),
+    Case("Llama 1B, trained head", shapes.LLAMA3_1B, {"lora": {"modulesToSave": ["lm_head"]}}, ("24Gi",)),
+    Case("Llama 1B, new tokens", shapes.LLAMA3_1B, {"tokenizer": {"addTokens": ["<tool>"]}}, ("24Gi",)),
+    Case("Llama 1B, eager", shapes.LLAMA3_1B, _runtime(attention="eager"), ("24Gi",)),
+    Case("Phi-3 4B, qkv_proj only", shapes.PHI3_4B, {"lora": {"targetModules": ["qkv_proj"]}}, ("24Gi",)),
+    Case("Gemma 3 4B", shapes.GEMMA3_4B, cards=("40Gi",)),
+    Case("Llama 8B", shapes.LLAMA3_8B, cards=("24Gi", "80Gi"), rows=_LONG * 2),
+    Case("Llama 8B, nf4", shapes.LLAMA3_8B, _NF4, ("24Gi",)),
+    Case("Llama 8B, int8, dropout", shapes.LLAMA3_8B, _INT8 | {"lora": {"rank": 64, "dropout": 0.1}}, ("40Gi",)),
+    Case("Llama 8B, compiled", shapes.LLAMA3_8B, _runtime(compile="always"), ("80Gi",), rows=_LONG * 2),
+    Case("Llama 8B, sdpa", shapes.LLAMA3_8B, _runtime(attention="sdpa"), ("48Gi",)),
+    Case("Qwen 3 8B, nf4, 16k tokens", shapes.QWEN3_8B, _NF4, ("48Gi",), rows=((15360, 1024),)),
+    Case("Llama 70B", shapes.LLAMA3_70B),
+    Case("Llama 70B, nf4", shapes.LLAMA3_70B, _NF4, ("80Gi",)),
+    Case("Gemma 2 2B", shapes.GEMMA2_2B, cards=("24Gi",)),
+    Case("Gemma 2 9B", shapes.GEMMA2_9B, cards=("80Gi",), rows=_LONG),
+    Case("Gemma 2 27B, nf4", shapes.GEMMA2_27B, _NF4, ("48Gi",), rows=_LONG),
+    Case("Llama 70B, nf4, eager", shapes.LLAMA3_70B, _NF4 | _runtime(attention="eager"), rows=_LONG),
+    Case("OLMoE 7B", shapes.OLMOE_7B, cards=("40Gi",)),
+    Case("OLMoE 7B, nf4", shapes.OLMOE_7B, _NF4, ("16Gi",)),
+    Case("gpt-oss 21B", shapes.GPT_OSS_21B, cards=("80Gi",)),
+    Case("Qwen 3 MoE 30B", shapes.QWEN3_MOE_30B, cards=("80Gi",)),
+    Case("Mixtral 47B", shapes.MIXTRAL_47B),
+    Case("Mixtral 47B, nf4", shapes.MIXTRAL_47B, _NF4, ("48Gi",)),
+    Case("Llama 8B, replicate on 4", shapes.LLAMA3_8B, _runtime(strategy="replicate"), ("48Gi",), gpus=4),
+    Case("Llama 8B, split over 2", shapes.LLAMA3_8B, _runtime(strategy="split"), ("24Gi",), gpus=2),
+    Case("Llama 70B, nf4, split over 4", shapes.LLAMA3_70B, _NF4 | _runtime(strategy="split"), gpus=4),
+    Case("Llama 70B, shard over 8", shapes.LLAMA3_70B, _runtime(strategy="shard"), ("80Gi",), gpus=8),
+    Case("Llama 70B, nf4, shard over 8", shapes.LLAMA3_70B, _NF4 | _runtime(strategy="shard"), gpus=8),
+    Case("Llama 8B, nf4, offload to cpu", shapes.LLAMA3_8B, _NF4 | _runtime(offload="cpu"), ("8Gi",)),
+    Case("Llama 1B, offload to disk", shapes.LLAMA3_1B, _runtime(offload="disk", maxMemory={"cpu": "512Mi"})),
+    Case("Llama 70B, nf4, offload to disk", shapes.LLAMA3_70B, _NF4 | _runtime(offload="disk")),
+]

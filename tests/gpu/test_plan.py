@@ -1,0 +1,19 @@
+"""The plan against the allocator's peak at real sizes, for two of the jobs in `make bench-plan`."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.plan import outcomes
+from benchmarks.plan_cases import CASES
+from hack.nullgpu import driver
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not driver.is_loaded(), reason="needs the null GPU")]
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("Gemma 2 9B", 4), ("Llama 70B, nf4, shard over 8", 8)])
+def test_a_card_of_the_estimate_holds_the_job_as_planned(name, blocks):
+    """With few blocks the test is quick, and the activations are a larger part of the peak."""
+    case = next(case for case in CASES if case.name == name)
+    (outcome,) = outcomes(replace(case, shape=case.shape | {"num_hidden_layers": blocks}, cards=()))
+    assert list(outcome.faults()) == []
