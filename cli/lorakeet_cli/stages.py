@@ -100,17 +100,32 @@ def _check(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str])
     return 0
 
 
+def _with_resources(job: FineTuneJob, **fields: object) -> FineTuneJob:
+    resources = job.spec.resources.model_copy(update=fields)
+    return job.model_copy(update={"spec": job.spec.model_copy(update={"resources": resources})})
+
+
 def _run(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -> int:
     from lorakeet_trainer.local import check_job, export_job, on_this_machine, train_job
     from lorakeet_trainer.results.loading_code import loading_code
     from lorakeet_trainer.storage.run_folder import REPORT, RunFolder
 
+    stated = job.spec.resources
     job = on_this_machine(job)
-    if 0 < (gpus := job.spec.resources.gpu_count) < (arguments.processes or 0):
-        raise Failure(Reason.INVALID_SPEC, f"--processes is {arguments.processes}, and this machine has {gpus} GPUs")
+    present = job.spec.resources.gpu_count
+    if 0 < present < (arguments.processes or 0):
+        message = f"--processes is {arguments.processes}, and this machine has {present} GPUs"
+        raise Failure(Reason.INVALID_SPEC, message)
+    if present and stated.gpu_memory:
+        wanted = arguments.processes or ("auto" if stated.gpus == "auto" else present)
+        job = _with_resources(job, gpus=wanted, gpu_memory=stated.gpu_memory)
     check_job(job, status, write=True)
     if not status.adapter:
-        train_job(job, status, arguments.processes)
+        assert status.estimate
+        if (gpus := status.estimate.gpus or present) > present:
+            message = f"the job needs {gpus} GPUs of {stated.gpu_memory}, and this machine has {present}"
+            raise Failure(Reason.INVALID_SPEC, f"{message}; set resources.gpus to {present} to see what would fit")
+        train_job(_with_resources(job, gpus=gpus), status, arguments.processes)
     if not status.adapter:
         print(status.ready and status.ready.message, file=sys.stderr)
         return EXIT_INTERRUPTED
