@@ -1,4 +1,4 @@
-"""The operator's process against a real API server and Job controller. The tests act as the kubelet."""
+"""These tests run the operator's process against a real API server and Job controller, and act as the kubelet."""
 
 import itertools
 import json
@@ -31,10 +31,11 @@ def kube(api_server):
 
 
 class Driver:
-    """One FineTuneJob."""
+    """A driver applies one FineTuneJob, and starts and ends its pods."""
 
     def __init__(self, kube, name="job"):
-        self.kube, self.name = kube, name
+        self.kube = kube
+        self.name = name
 
     def apply(self, labels=None, **spec):
         document = manifest(self.name, **spec)

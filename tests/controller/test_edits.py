@@ -1,4 +1,4 @@
-"""Each row of the table of edits in docs/gitops.md."""
+"""These tests cover each row of the table of edits in docs/gitops.md."""
 
 import pytest
 

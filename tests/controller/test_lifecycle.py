@@ -28,7 +28,8 @@ def test_the_whole_way(job, kube):
 
     job.end(check, 0, reports.checked(notices=[{"reason": "RowsSkipped", "message": "2 rows"}]))
     pod = job.start("train")
-    status, container = job.until(phase="Running"), pod["spec"]["containers"][0]
+    status = job.until(phase="Running")
+    container = pod["spec"]["containers"][0]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": "2"} and pod["spec"]["nodeSelector"] == {
         "pool": "gpu"
     }

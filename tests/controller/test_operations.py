@@ -1,4 +1,4 @@
-"""Metrics, cluster-wide defaults, the model cache and `lorakeet watch`."""
+"""These tests cover metrics, cluster-wide defaults, the model cache and `lorakeet watch`."""
 
 import json
 import os
@@ -88,7 +88,8 @@ def watch(kube, name="job"):
 def test_watch_follows_a_job_and_exits_with_its_outcome(job):
     missing = watch(job.kube)
     assert "check the name" in missing.communicate()[1] and missing.returncode == 2
-    pod, process = job.to_running(), watch(job.kube)
+    pod = job.to_running()
+    process = watch(job.kube)
     assert "job: Running (Training)" in process.stderr.readline()
     job.end(pod, 0, reports.TRAINED | {"progress": reports.TRAINED["progress"] | {"lossCurve": "2.5 1.5 0.5"}})
     out, log = process.communicate()

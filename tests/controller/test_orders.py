@@ -1,4 +1,4 @@
-"""The reconcile function under random orders of events, with passes that die half-way."""
+"""These tests put the reconcile function through random orders of events, with passes that die half-way."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -57,10 +57,12 @@ def test_never_two_trainers_and_the_last_spec_always_wins(actions):
         world.end("check", 0)
         world.end("train", 0)
         world.end("export", 0)
-    status, last = world.resource["status"], world.reconcile()
+    status = world.resource["status"]
+    last = world.reconcile()
     assert status["phase"] == "Succeeded"
     assert status["adapter"]["uri"] == f"s3://adapters/out/job-{run_hash(world.resource['spec'])}/adapter"
-    output, exported = world.resource["spec"]["output"], status.get("exported", {})
+    output = world.resource["spec"]["output"]
+    exported = status.get("exported", {})
     assert exported.get("merged") == (status["adapter"]["uri"][:-7] + "merged" if output.get("merge") else None)
     assert exported.get("published", []) == [target["uri"] for target in output.get("publish", [])]
     assert (last.status.dump(), last.create, last.delete, last.events) == (status, [], [], [])

@@ -1,4 +1,4 @@
-"""The operator as a process: killed, upgraded, confined to namespaces, and with a watch that has died."""
+"""These tests kill the operator's process, upgrade it, confine it to namespaces, and let one of its watches die."""
 
 import asyncio
 import json

@@ -11,7 +11,8 @@ def training(**spec):
 
 
 def test_a_connection_error_that_keeps_coming_uses_up_the_retries():
-    world, reasons = training(maxRetries=1), []
+    world = training(maxRetries=1)
+    reasons = []
     for _ in range(4):
         world.end("train", 76)
         reasons.append(world.advance().reason)
@@ -19,7 +20,8 @@ def test_a_connection_error_that_keeps_coming_uses_up_the_retries():
 
 
 def test_free_restarts_back_off_only_while_there_is_no_progress():
-    world, delays = training(maxRetries=0), []
+    world = training(maxRetries=0)
+    delays = []
     for step in (1, 1, 1, 1, 1, 2):
         world.step = step - 1
         world.end("train", 75)

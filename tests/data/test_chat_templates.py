@@ -87,7 +87,7 @@ class Family:
         self._encoder = Encoder(vocabulary, self._dataset, lambda reason, _: self.notices.append(reason))
 
     def encode(self, messages, tools=None):
-        """The text, and its runs of targets, both decoded from the tokens."""
+        """Returns the text, and its runs of targets, both decoded from the tokens."""
         example = RowReader(self._dataset, None).read({"messages": messages, "tools": tools})
         draft = self._encoder.draft(example)
         tokens = self._encoder.tokens(draft, *self._encoder.tokenize([draft]))

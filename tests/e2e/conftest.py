@@ -1,4 +1,4 @@
-"""Real pods, in the cluster that `make e2e` starts."""
+"""These tests run real pods, in the cluster that `make e2e` starts."""
 
 import json
 import os
@@ -46,7 +46,7 @@ class Cluster(Kube):
         return sorted(pod["metadata"]["name"] for pod in pods if pod["status"]["phase"] == "Running")
 
     def download(self, status, folder, prefix=None):
-        """The run's folder, unless another is named."""
+        """Downloads the run's folder, unless another is named."""
         prefix = prefix or status["adapter"]["uri"].removeprefix("s3://e2e/").removesuffix("adapter")
         with cluster_bucket("e2e") as bucket:
             for entry in bucket.list(prefix).collect():

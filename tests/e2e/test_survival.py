@@ -33,7 +33,7 @@ class Follower:
         return pods
 
     def saved_and_resumed(self):
-        """For each attempt, the step that it started after, and the last one that it saved."""
+        """Returns, for each attempt, the step that it started after, and the last one that it saved."""
         logs = [process.communicate(timeout=60)[0] for process in self._logs]
         starts = [int((re.findall(r"training from step (\d+)", log) or [1])[0]) - 1 for log in logs]
         reports = [json.loads(re.findall(r"lorakeet-report: (.*)", log)[-1]) for log in logs]

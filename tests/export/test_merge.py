@@ -1,4 +1,4 @@
-"""Merged models, loaded with plain transformers and compared with what peft makes of the adapter."""
+"""These tests load merged models with plain transformers, and compare them with what peft makes of the adapter."""
 
 import json
 import shutil

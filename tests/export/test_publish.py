@@ -22,7 +22,7 @@ def without(files, *names):
 
 @pytest.fixture
 def changes(monkeypatch):
-    """Each write and delete in a folder called `live`. The one numbered `fatal` fails."""
+    """Records each write and delete in a folder called `live`. The one numbered `fatal` fails."""
 
     class Changes(list):
         fatal = None
