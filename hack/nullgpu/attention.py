@@ -9,6 +9,7 @@ Arguments = dict[str, Any]
 
 
 def is_attention(name: str) -> bool:
+    """Returns whether the operation of this name is a fused attention kernel."""
     return name.startswith(("_varlen_attn", "_scaled_dot_product"))
 
 

@@ -32,8 +32,7 @@ class _PatchingFinder:
 
 
 def _switch_off_cudnn(torch: Any) -> None:
-    """Keeps torch away from cuDNN, which needs a real driver."""
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    """Keeps convolutions away from cuDNN, which needs a real driver. Its attention is the program's to switch off."""
     torch.backends.cudnn.enabled = False
 
 
@@ -71,6 +70,7 @@ def _pretend_host_memory(psutil: Any) -> None:
 
 
 def install() -> None:
+    """Arranges for the patches of the mode that `nullgpu` has chosen."""
     patches: dict[str, Patch] = {"torch": _patch_torch}
     if os.environ.get("NULLGPU_SHAPES"):
         patches["psutil"] = _pretend_host_memory

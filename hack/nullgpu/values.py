@@ -61,7 +61,11 @@ def _on_host(value: Any) -> Any:
     storage = value.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
     empty: Any = torch.empty(0, dtype=value.dtype, device=_CPU)
-    return empty.set_(alias, value.storage_offset(), value.shape, value.stride())
+    result = empty.set_(alias, value.storage_offset(), value.shape, value.stride())
+    # A conjugate or a negation may be only a flag on the tensor, as in the gradient of complex rotary embeddings.
+    torch._C._set_conj(result, value.is_conj())
+    torch._C._set_neg(result, value.is_neg())
+    return result
 
 
 def _compute(operation: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -113,6 +117,8 @@ def _run_twice(operation: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 class _Values(TorchDispatchMode):
+    """A dispatch mode that computes the results of CUDA operations on the CPU."""
+
     def __torch_dispatch__(self, operation: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         name = operation._opname
@@ -123,6 +129,8 @@ class _Values(TorchDispatchMode):
         first = next(filter(_is_cuda, tree_leaves((args, kwargs))), None)
         if first is None:
             return operation(*args, **kwargs)
+        if "cudnn" in name:
+            raise NotImplementedError(f"the null GPU has no cuDNN, which {name} needs")
         if operation.namespace == "c10d":
             return _run_collective(operation, args, kwargs)
         if _is_sized_by_data(name, args):
