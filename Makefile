@@ -4,12 +4,15 @@ TAG ?= $(shell cut -d'"' -f2 api/lorakeet/version.py)
 CLUSTER := hack/cluster/cluster
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# cuda.txt is not among these, as it only constrains the CUDA build of torch.
+REQUIREMENTS := $(addprefix requirements/,dev.txt operator.txt trainer.txt)
+NULLGPU := hack/nullgpu/nullgpu
 # For machines with no network, which have the libraries already.
 ANYWHERE := PYTHONPATH=api:trainer:cli $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: help install run test test-slow test-gpu test-install e2e demo down lint generate pin images push
-.PHONY: bench bench-memory bench-merge bench-data bench-controller
+.PHONY: bench bench-memory bench-merge bench-data bench-controller bench-plan
 
 help:  ## List these commands
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -19,7 +22,7 @@ install: $(INSTALLED)  ## Make .venv, with CPU torch unless there is a GPU
 $(INSTALLED): pyproject.toml $(wildcard requirements/*.txt) hack/install-torch
 	$(PYTHON) -m venv .venv
 	PIP_CONSTRAINT=requirements/trainer.txt hack/install-torch .venv
-	$(BIN)/python -m pip install --quiet $(addprefix -r ,$(wildcard requirements/*.txt)) --editable .
+	$(BIN)/python -m pip install --quiet $(addprefix -r ,$(REQUIREMENTS)) --editable .
 	touch $@
 
 run: install  ## Train the quickstart on this machine
@@ -31,8 +34,16 @@ test: install  ## Unit and trainer tests, and the operator against a real API se
 test-slow: install  ## The trainer tests that start many processes or a compiler
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -m slow $(ARGS)
 
-test-gpu:  ## The tests that need a GPU; they use no network, and .venv only if there is one
+test-gpu: export LORAKEET_REQUIRE_GPU := 1
+test-gpu:  ## The CUDA path: on a real card, where it needs no network or .venv, or else on the null GPU
+ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c -m 1 ^GPU),1)
+	@echo "Testing on a real GPU."
 	$(ANYWHERE) -m pytest tests/gpu $(ARGS)
+else
+	@echo "This machine has no GPU, so testing on the null GPU."
+	$(NULLGPU) values -m pytest --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
+test-gpu: install
+endif
 
 test-install: install  ## Run the quickstart from a wheel and from a git install
 	$(BIN)/python -m pytest -m install tests/install $(ARGS)
@@ -54,6 +65,9 @@ bench:  ## Training speed against transformers.Trainer and TRL; uses .venv only 
 bench-memory bench-merge bench-data bench-controller:
 	$(ANYWHERE) -m benchmarks.$(@:bench-%=%)
 
+bench-plan: install  ## The memory plan against the null GPU's peaks, at real model sizes
+	$(BIN)/python -m benchmarks.plan $(ARGS)
+
 lint: install  ## Style, types, import rules, generated files, chart, scripts and workflows
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -62,13 +76,13 @@ lint: install  ## Style, types, import rules, generated files, chart, scripts an
 	$(BIN)/python -m hack.generate --check
 	$$($(BIN)/python -m hack.tools test)/helm lint --strict --kube-version 1.34.0 charts/lorakeet
 	export PATH=$$($(BIN)/python -m hack.tools lint):$$PATH && actionlint && \
-		shellcheck .ci/run hack/install-torch $(CLUSTER) hack/cluster/*.sh
+		shellcheck .ci/run hack/install-torch $(NULLGPU) $(CLUSTER) hack/cluster/*.sh
 
 generate: install  ## Rewrite the CRD, the JSON schema and the field reference from the API models
 	$(BIN)/python -m hack.generate
 
-pin: install  ## Rewrite requirements/ from what .venv holds
-	$(BIN)/python -m hack.pin
+pin: install  ## Rewrite requirements/ from what .venv and the null GPU hold
+	$(NULLGPU) shapes -m hack.pin
 
 images:  ## Build the three images with Docker, for REGISTRY
 	docker build -f Dockerfile.operator -t $(REGISTRY)/lorakeet-operator:$(TAG) .
