@@ -16,8 +16,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # The runner has Docker, so e2e uses kind.
-        targets: [lint test, test-slow test-install, e2e]
+        # The runner has Docker, so e2e uses kind. It has no GPU, so test-gpu uses the null GPU.
+        targets: [lint test, test-gpu, test-slow test-install, e2e]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
