@@ -6,6 +6,7 @@ within its memory request.
 
 import argparse
 import json
+import logging
 import os
 import random
 import re
@@ -18,7 +19,7 @@ from pathlib import Path
 
 from benchmarks import common
 from benchmarks.plan_cases import CASES, Case
-from benchmarks.plan_run import MEASURED_STEPS, Measurement
+from benchmarks.plan_run import Measurement
 from benchmarks.plan_weights import write_sparse_model
 from lorakeet import load_manifest
 from lorakeet.base import Json, quantity_value
@@ -56,7 +57,7 @@ class Outcome:
         return self.measured.host_with_checkpoint + others * self.measured.host
 
     def faults(self) -> Iterator[str]:
-        if self.measured.steps < MEASURED_STEPS:
+        if self.measured.steps < self.case.steps:
             yield f"training failed:\n{self.log[-2000:]}"
             return
         if "ran out of memory" in self.log:
@@ -68,21 +69,21 @@ class Outcome:
 
 
 def _write_job(case: Case, scratch: Path, steps: int) -> Path:
-    """Writes a job that has the same examples in every step, and pauses before it would store an adapter of zeros."""
+    """Writes a job that pauses before it would store an adapter of zeros."""
     draw = random.Random(0)
     rows = [common.token_row(draw, *lengths) for lengths in case.rows * case.gpus]
     dataset = {"uri": str(common.write_rows(scratch / "rows.jsonl", rows))}
-    training = {"batchSize": len(rows), "maxSteps": steps + 1, "maxLength": max(map(sum, case.rows))}
+    training = {"batchSize": len(rows) // case.batches, "maxSteps": steps + 1, "maxLength": max(map(sum, case.rows))}
     spec: Json = case.spec | {"training": training | case.spec.get("training", {}), "pauseAtStep": steps}
     model = {"uri": str(scratch / "model")} | spec.pop("model", {})
     return common.write_manifest(scratch, model, dataset, resources={"gpus": case.gpus}, **spec)
 
 
-def _train(manifest: Path, gpus: int, free_bytes: int, model_time: bool) -> tuple[Measurement, str]:
+def _train(manifest: Path, case: Case, free_bytes: int, model_time: bool) -> tuple[Measurement, str]:
     config = json.loads(Path(load_manifest(manifest).spec.model.uri, "config.json").read_text())
     experts = config.get("num_local_experts") or config.get("num_experts") or 1
-    options = ["--experts", str(experts), *["--model-time"] * model_time]
-    machine = {"NULLGPU_COUNT": gpus, "NULLGPU_MIB": free_bytes // _MIB, "NULLGPU_HOST_MIB": _HOST_BYTES // _MIB}
+    options = ["--steps", str(case.steps), "--experts", str(experts), *["--model-time"] * model_time]
+    machine = {"NULLGPU_COUNT": case.gpus, "NULLGPU_MIB": free_bytes // _MIB, "NULLGPU_HOST_MIB": _HOST_BYTES // _MIB}
     environment = os.environ | {name: str(value) for name, value in machine.items()}
     environment.pop("CUDA_VISIBLE_DEVICES", None)
     command = [str(_NULLGPU), "shapes", "-m", "benchmarks.plan_run", str(manifest), *options]
@@ -92,7 +93,7 @@ def _train(manifest: Path, gpus: int, free_bytes: int, model_time: bool) -> tupl
 
 def outcomes(case: Case, model_time: bool = False) -> Iterator[Outcome]:
     """Trains a case on a card of its `estimate.gpuMemory`, and then on each of its other cards."""
-    steps = MEASURED_STEPS + model_time
+    steps = case.steps + model_time
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         write_sparse_model(scratch / "model", case.shape)
@@ -109,7 +110,7 @@ def outcomes(case: Case, model_time: bool = False) -> Iterator[Outcome]:
             hardware = Hardware(1, case.gpus, free, _HOST_BYTES)
             compiled = job.spec.runtime.compile == "always"
             placement = place(job.spec, footprint, footprint.block_sizes(), hardware, compiled)
-            measured, log = _train(_write_job(case, scratch, steps), case.gpus, free, model_time)
+            measured, log = _train(_write_job(case, scratch, steps), case, free, model_time)
             yield Outcome(case, card, placement, quantity_value(estimate.host_memory), measured, log)
 
 
@@ -141,6 +142,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if not (cases := [case for case in CASES if re.search(arguments.pattern, case.name)]):
         parser.error(f"no job matches; the jobs are: {'; '.join(case.name for case in CASES)}")
+    logging.disable(logging.WARNING)  # The check warns that random tokens have no stop token.
     failed = False
     for number, outcome in enumerate(outcome for case in cases for outcome in outcomes(case, arguments.model_time)):
         cells = _cells(outcome)

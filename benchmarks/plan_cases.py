@@ -1,5 +1,6 @@
 """The jobs whose plans `benchmarks.plan` checks. Unless it says otherwise, a job has rank 16 on all linear layers."""
 
+import random
 from dataclasses import dataclass, field
 
 from benchmarks import shapes
@@ -16,11 +17,26 @@ class Case:
     cards: tuple[str, ...] = ()
     gpus: int = 1
     rows: tuple[tuple[int, int], ...] = ((0, 2048),) * 2
-    """The tokens in the prompt and in the answer of each example that one GPU gets in a step."""
+    """The tokens in the prompt and in the answer of each example, of which there is a copy for each GPU."""
+    batches: int = 1
+    """The number of steps that the examples are spread over."""
+
+    @property
+    def steps(self) -> int:
+        """The number of steps to measure. The first has no optimizer state beside its activations."""
+        return self.batches + 1
 
 
 def _runtime(**fields: object) -> Json:
     return {"runtime": fields}
+
+
+def _drawn(count: int, most: int) -> tuple[tuple[int, int], ...]:
+    """Returns examples of many lengths, whose tensors leave gaps of many sizes in the allocator."""
+    draw = random.Random(0)
+    lengths = [draw.randint(16, most) for _ in range(count)]
+    answers = [draw.randint(1, length - 1) for length in lengths]
+    return tuple((length - answer, answer) for length, answer in zip(lengths, answers, strict=True))
 
 
 _NF4: Json = {"model": {"quantization": "nf4"}}
@@ -32,6 +48,7 @@ CASES = [
     Case("Llama 1B", shapes.LLAMA3_1B, cards=("16Gi",)),
     Case("Llama 1B, nf4", shapes.LLAMA3_1B, _NF4, ("8Gi",)),
     Case("Llama 1B, ragged", shapes.LLAMA3_1B, cards=("24Gi",), rows=_RAGGED),
+    Case("Llama 1B, 12 ragged steps", shapes.LLAMA3_1B, rows=_drawn(48, 2048), batches=12),
     Case("Llama 1B, float32", shapes.LLAMA3_1B, {"model": {"dtype": "float32"}}, ("24Gi",)),
     Case("Llama 1B, DoRA", shapes.LLAMA3_1B, {"lora": {"dora": True}}, ("24Gi",)),
     Case("Llama 1B, trained head", shapes.LLAMA3_1B, {"lora": {"modulesToSave": ["lm_head"]}}, ("24Gi",)),
@@ -48,6 +65,7 @@ CASES = [
     Case("Llama 70B", shapes.LLAMA3_70B),
     Case("Llama 70B, nf4", shapes.LLAMA3_70B, _NF4, ("80Gi",)),
     Case("Gemma 2 2B", shapes.GEMMA2_2B, cards=("24Gi",)),
+    Case("Gemma 2 2B, 12 ragged steps", shapes.GEMMA2_2B, rows=_drawn(36, 4096), batches=12),
     Case("Gemma 2 9B", shapes.GEMMA2_9B, cards=("80Gi",), rows=_LONG),
     Case("Gemma 2 27B, nf4", shapes.GEMMA2_27B, _NF4, ("48Gi",), rows=_LONG),
     Case("Llama 70B, nf4, eager", shapes.LLAMA3_70B, _NF4 | _runtime(attention="eager"), rows=_LONG),

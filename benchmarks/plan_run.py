@@ -25,14 +25,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from hack.nullgpu import driver
 from lorakeet import Status, load_manifest
 from lorakeet_cli.main import main as lorakeet
+from lorakeet_trainer.process.startup import import_libraries
 
-MEASURED_STEPS = 2  # The second step is the first that has the optimizer's state beside its activations.
 _SAMPLE_SECONDS = 0.02
 
 
 @dataclasses.dataclass
 class Measurement:
-    """What a run took. Sizes are in bytes, and counts are those of the second step."""
+    """What a run took. Sizes are in bytes, and counts are those of the last measured step."""
 
     steps: int = 0
     allocated: int = 0
@@ -80,23 +80,28 @@ class HostPeak:
 class Observer:
     """Fills in a measurement as the steps end. A step after the measured ones has its time modelled."""
 
-    def __init__(self, model_time: bool) -> None:
+    def __init__(self, steps: int, model_time: bool) -> None:
         self.found = Measurement()
         self.host = HostPeak()
+        self._steps = steps
         self._model_time = model_time
+        self._launches = 0
+        self._waits = 0
         self._modelling = ExitStack()
 
     def after_step(self, *_: Any) -> None:
         found = self.found
         found.steps += 1
-        if found.steps > MEASURED_STEPS:
+        if found.steps > self._steps:
             self._modelling.close()
             return
-        found.launches = driver.read("launches") - found.launches
-        found.waits = driver.read("waits") - found.waits
+        found.launches = driver.read("launches") - self._launches
+        found.waits = driver.read("waits") - self._waits
+        self._launches += found.launches
+        self._waits += found.waits
         found.allocated = max(map(torch.cuda.max_memory_allocated, driver.contexts()))
         found.host = self.host.bytes
-        if found.steps == MEASURED_STEPS and self._model_time:
+        if found.steps == self._steps and self._model_time:
             from benchmarks.plan_roofline import Roofline
 
             found.modelled_seconds = self._modelling.enter_context(Roofline()).seconds
@@ -138,12 +143,12 @@ def train_as_first_rank(manifest: Path, ranks: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
+    parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--experts", type=int, default=1)
     parser.add_argument("--model-time", action="store_true")
     arguments = parser.parse_args()
-    import lorakeet_trainer.local  # noqa: F401  (The libraries are part of the host memory at the start.)
-
-    observer = Observer(arguments.model_time)
+    import_libraries()  # They are part of the host memory at the start.
+    observer = Observer(arguments.steps, arguments.model_time)
     register_optimizer_step_post_hook(observer.after_step)
     with route_evenly(arguments.experts), redirect_stdout(sys.stderr):
         if (gpus := torch.cuda.device_count()) == 1:

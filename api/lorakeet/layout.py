@@ -150,12 +150,18 @@ class Layout:
         matrices = 2 if self._may_offload else self.spec.model.quantization != "none"
         in_block = step.in_block + matrices * footprint.largest_matrix + 2 * gathered
         at_loss = step.at_loss + _LOSS_SLICE + gathered
-        return step.kept + max(in_block, at_loss) + adapters + footprint.weight_copies + _CUBLAS_WORKSPACES
+        between_blocks = 3 * gathered  # A block is copied out of the buffer that it arrived in.
+        lasting = adapters + footprint.weight_copies + _CUBLAS_WORKSPACES
+        return lasting + step.kept + max(in_block, at_loss, between_blocks)
 
     def _stranded_bytes(self, device: int, micro_batching: MicroBatching) -> float:
-        """Returns what the allocator may hold in vain: a block's tensors and the logits cannot reuse each other's."""
-        step = self._activations(device, micro_batching)
-        return min(step.in_block, step.at_loss)
+        """Returns what the allocator may hold in vain, in free segments that small tensors keep from being released.
+
+        The segments of a recomputed block are too small for the logits, and so are those of a shorter micro-batch's.
+        """
+        recomputed = self.footprint.block_count if micro_batching.recomputed else 0
+        step = self._activations(device, replace(micro_batching, recomputed=recomputed))
+        return min(step.in_block, step.at_loss) + step.at_loss / self.footprint.logit_copies
 
     def _device_bytes(self, device: int, micro_batching: MicroBatching) -> float:
         return self.block_bytes(device) + self.other_bytes(device) + self.working_bytes(device, micro_batching)
