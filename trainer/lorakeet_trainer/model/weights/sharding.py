@@ -34,23 +34,24 @@ class Shares:
     def shard(self, model: nn.Module, blocks: list[nn.Module]) -> None:
         """Hands the parts to FSDP. Every other parameter, and each adapter added later, stays whole on every rank."""
         mesh = init_device_mesh(self._device.type, (self._ranks,))
-        # FSDP lays itself out on parameters with no data, and takes the real parts when it first runs.
+        # FSDP lays itself out on parameters with no data, and takes the real parts and their types when it first runs.
+        # The empty ones are floats, since torch 2.11 cannot lay out bytes.
         for module, attribute in self._parts:
-            whole = getattr(module, attribute)
-            empty = torch.empty(whole.shape, dtype=whole.dtype, device="meta")
+            empty = torch.empty(getattr(module, attribute).shape, device="meta")
             module.register_parameter(attribute, nn.Parameter(empty, requires_grad=False))
         unsharded = {parameter for parameter in model.parameters() if not parameter.is_meta}
         for block in blocks:
             fully_shard(block, mesh=mesh, ignored_params=unsharded, reshard_after_forward=True)
         # A root that owns nothing lets FSDP see the order of the blocks, and fetch the next one ahead.
         fully_shard(model, mesh=mesh, ignored_params=unsharded)
-        held = total = 0
+        held = 0
+        total = 0
         for (module, attribute), part in self._parts.items():
             whole = getattr(module, attribute)
             sharded = DTensor.from_local(part, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
             module.register_parameter(attribute, nn.Parameter(sharded, requires_grad=False))
             held += part.nbytes
-            total += whole.numel() * whole.itemsize
+            total += whole.numel() * part.itemsize
         self._parts.clear()
         log.info("this rank holds %.0f%% of the blocks' frozen weights", 100 * held / total)
 
