@@ -96,7 +96,7 @@ def outcomes(case: Case, model_time: bool = False) -> Iterator[Outcome]:
     steps = case.steps + model_time
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        write_sparse_model(scratch / "model", case.shape)
+        write_sparse_model(scratch / "model", case.shape, case.as_published)
         job = load_manifest(_write_job(case, scratch, steps))
         reporter = Reporter()
         check(job, reporter, scratch, write=False)

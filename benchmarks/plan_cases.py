@@ -20,6 +20,8 @@ class Case:
     """The tokens in the prompt and in the answer of each example, of which there is a copy for each GPU."""
     batches: int = 1
     """The number of steps that the examples are spread over."""
+    as_published: bool = False
+    """Whether the files hold each expert apart. Loading then copies every weight, so the case should be small."""
 
     @property
     def steps(self) -> int:
@@ -75,6 +77,7 @@ CASES = [
     Case("Qwen 3 MoE 30B", shapes.QWEN3_MOE_30B, cards=("80Gi",)),
     Case("Mixtral 47B", shapes.MIXTRAL_47B),
     Case("Mixtral 47B, nf4", shapes.MIXTRAL_47B, _NF4, ("48Gi",)),
+    Case("Mixtral, 2 blocks as published", shapes.MIXTRAL_47B | {"num_hidden_layers": 2}, _NF4, as_published=True),
     Case("Llama 8B, replicate on 4", shapes.LLAMA3_8B, _runtime(strategy="replicate"), ("48Gi",), gpus=4),
     Case("Llama 8B, split over 2", shapes.LLAMA3_8B, _runtime(strategy="split"), ("24Gi",), gpus=2),
     Case("Llama 70B, nf4, split over 4", shapes.LLAMA3_70B, _NF4 | _runtime(strategy="split"), gpus=4),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from transformers.core_model_loading import revert_weight_conversion
 
 from benchmarks.common import write_tokenizer
 from lorakeet.base import Json
@@ -13,14 +14,19 @@ from lorakeet.base import Json
 _TENSORS_IN_A_FILE = 12  # Linux refuses one mapping that is larger than the machine's memory.
 
 
-def write_sparse_model(folder: Path, shape: Json) -> Path:
-    """Writes bfloat16 weights, a configuration and a tokenizer. Experts are stored fused, as the model holds them."""
+def write_sparse_model(folder: Path, shape: Json, as_published: bool = False) -> Path:
+    """Writes bfloat16 weights, a configuration and a tokenizer.
+
+    Experts are stored fused, which loads quickly. `as_published` stores them one by one, for transformers to join.
+    """
     config = transformers.AutoConfig.for_model(**shape, dtype="bfloat16")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     config.save_pretrained(folder)
     write_tokenizer(folder)
-    shapes = ((name, weight.shape) for name, weight in model.named_parameters())
+    weights = {name: weight.data for name, weight in model.named_parameters()}
+    weights = revert_weight_conversion(model, weights) if as_published else weights
+    shapes = ((name, weight.shape) for name, weight in weights.items())
     files: dict[str, str] = {}
     while tensors := dict(itertools.islice(shapes, _TENSORS_IN_A_FILE)):
         path = folder / f"model-{len(files):05}.safetensors"

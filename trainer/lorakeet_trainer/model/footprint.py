@@ -38,12 +38,14 @@ def _count(module: Any) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _load_buffers(skeleton: Any, item_size: int) -> int:
+def _load_buffers(skeleton: Any, spec: Spec, item_size: int) -> int:
     """Returns the most host memory that one tensor takes on its way from the files, which are only mapped."""
     # Files hold most models' experts one by one. transformers stacks them, and then joins the gates to the rest.
     experts = [module for module in skeleton.modules() if is_fused_experts(module) and not is_transposed(module)]
     merged = max((2 * module.gate_up_proj.numel() for module in experts), default=0)
-    # A tensor is copied if it has another type in the file, and with `auto` that depends on the GPU.
+    if str(skeleton.config.dtype) == f"torch.{spec.model.dtype}":
+        return item_size * merged
+    # A tensor is copied if it has another type in the file, which with `auto` depends on the GPU.
     converted = max(parameter.numel() for name, parameter in skeleton.named_parameters() if is_text(name))
     return item_size * max(merged, converted)
 
@@ -78,7 +80,7 @@ def measure(skeleton: Any, spec: Spec, lora: Lora, item_size: int, plan: Plan) -
         other_weights=(text_parameters(skeleton) - sum(map(_count, blocks_of(skeleton).values()))) * item_size,
         download=2 * _count(skeleton),
         largest_matrix=largest_matrix,
-        load_buffers=_load_buffers(skeleton, item_size),
+        load_buffers=_load_buffers(skeleton, spec, item_size),
         trainable_parameters=plan.trainable_parameters,
         weight_copies=_weight_copies(skeleton, lora, item_size, largest_matrix, plan),
         longest_tokens=plan.longest_tokens,
