@@ -38,7 +38,7 @@ def chat(job: FineTuneJob, arguments: Namespace, out: IO[str]) -> int:
             elif text.strip():
                 try:
                     answer(text.rstrip("\r\n"))
-                except (Failure, Interrupted) as error:  # Ctrl-C ends the answer, and not the chat
+                except (Failure, Interrupted) as error:  # Ctrl-C ends the answer, and not the chat.
                     if not typing:
                         raise
                     print(error, file=sys.stderr)

@@ -14,8 +14,8 @@ def is_partition(groups, count):
 
 @given(LENGTHS, st.integers(1, 600))
 def test_micro_batches_hold_each_example_once_within_the_budget(lengths, budget):
-    for cut, cost in ((packed_batches, sum), (padded_batches, lambda sizes: max(sizes) * len(sizes))):
-        batches = cut(lengths, budget)
+    for divide, cost in ((packed_batches, sum), (padded_batches, lambda sizes: max(sizes) * len(sizes))):
+        batches = divide(lengths, budget)
         assert is_partition(batches, len(lengths)) and all(batches)
         assert all(len(batch) == 1 or cost([lengths[index] for index in batch]) <= budget for batch in batches)
 

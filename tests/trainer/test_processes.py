@@ -8,11 +8,13 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import torch
 
 from hack.control_plane import eventually, free_port
 from lorakeet import Reason, load_manifest
 from lorakeet.reports import Report, Task
 from lorakeet_trainer import pod
+from lorakeet_trainer.process.world import PeerLost, World
 from lorakeet_trainer.storage.store import Store
 from tests.support.models import rows, with_own_code
 from tests.support.project import jsonl
@@ -130,6 +132,15 @@ def test_a_crashed_rank_ends_the_others_and_is_the_one_reported(project, monkeyp
     assert ended.code == 137 and ended.outcome.message.startswith("the trainer was killed by SIGKILL")
     assert "lost the connection" in ended.outcome.message  # the log's last lines
     assert ended.outcome.checkpoint.step == ended.outcome.progress.step > 2
+
+
+def test_only_errors_of_the_connection_count_as_a_lost_rank():
+    """The first is the type that NCCL's process group raises. No test has made NCCL itself raise it."""
+    for error in (torch.distributed.DistBackendError("remote process exited"), RuntimeError("NCCL Error 6")):
+        with pytest.raises(PeerLost), World().watching_peers():
+            raise error
+    with pytest.raises(RuntimeError, match="shapes"), World().watching_peers():
+        raise RuntimeError("shapes cannot be multiplied")
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The loop against transformers.Trainer, and against itself however a step is cut."""
+"""The loop against transformers.Trainer, and against itself however a step is divided."""
 
 import peft
 import pytest
@@ -85,10 +85,10 @@ def test_ten_steps_agree_with_transformers_trainer(project, training, arguments)
 def test_the_cut_does_not_change_the_result(project, runtime):
     training = {"maxSteps": 10, "learningRate": 0.003}
     whole = project.run_afresh(training=training, runtime={"microBatchTokens": 100_000})
-    cut = project.run_afresh(training=training, runtime=runtime)
-    assert cut.status["runId"] == whole.status["runId"]
+    divided = project.run_afresh(training=training, runtime=runtime)
+    assert divided.status["runId"] == whole.status["runId"]
     for key in ("loss", "gradNorm", "tokens"):
-        assert cut.series(key) == pytest.approx(whole.series(key), abs=1e-4)
+        assert divided.series(key) == pytest.approx(whole.series(key), abs=1e-4)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "nf4"])

@@ -25,10 +25,10 @@ class Device(ABC):
     """One GPU, or the CPU."""
 
     has_own_memory: bool
-    """Whether its memory is separate from the host's."""
+    """This is true where its memory is separate from the host's."""
     process_group_backend: str
     logits_per_slice: int
-    """How many logits are in float32 at a time."""
+    """This many logits are in float32 at a time."""
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
@@ -100,7 +100,7 @@ class Device(ABC):
 
     @property
     def lanes(self) -> int:
-        """How many micro-batches the device can run side by side."""
+        """Says how many micro-batches the device can run side by side."""
         return 1
 
     def run_lanes(self, work: Callable[[int], T], count: int) -> list[T]:
@@ -174,7 +174,7 @@ class Gpu(Device):
         os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
 
     def claim_memory(self) -> int:
-        """Also caps torch's allocator, which would else leave nothing for NCCL, cuBLAS and Triton."""
+        """Caps torch's allocator too, which would otherwise leave nothing for NCCL, cuBLAS and Triton."""
         free, total = torch.cuda.mem_get_info(self.torch_device)
         free += torch.cuda.memory_reserved(self.torch_device)
         torch.cuda.set_per_process_memory_fraction(max(allocator_limit(free), 0) / total, self.torch_device)

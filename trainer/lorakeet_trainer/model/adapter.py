@@ -26,7 +26,7 @@ class Adapter:
 
     @cached_property
     def gradients(self) -> Gradients:
-        """The gradients, which take no memory in an adapter that is never trained."""
+        """Returns the gradients, which take no memory in an adapter that is never trained."""
         return Gradients(list(self.parameters.values()))
 
     def weights(self) -> dict[str, Tensor]:

@@ -65,7 +65,7 @@ class Loader:
         scratch: Path,
         beat: Callable[[], None],
     ) -> None:
-        """`shares` is given under `shard`. The modules in `trained_whole` stay as they are, since they are copied."""
+        """Takes `shares` under `shard`. The modules in `trained_whole` stay as they are, since peft copies them."""
         self._spec = spec
         self._inputs = inputs
         self._first_device = devices[0]
@@ -77,10 +77,11 @@ class Loader:
         # These are the modules whose weights are stored, each with where it is offloaded to, if anywhere.
         self._offloads: dict[str, Offload | None] = {}
         prefetchers = {device: Prefetcher(device) for device in devices}
-        disk = Disk(scratch) if any(home == "disk" for _, home in placement.blocks) else None
-        for (name, block), (index, home) in zip(blocks_of(inputs.skeleton).items(), placement.blocks, strict=True):
-            device = self._block_devices[name] = devices[index]
-            offload = None if home == "device" else Offload(prefetchers[device], disk if home == "disk" else None)
+        disk = Disk(scratch) if any(tier == "disk" for _, tier in placement.blocks) else None
+        for (name, block), (index, tier) in zip(blocks_of(inputs.skeleton).items(), placement.blocks, strict=True):
+            device = devices[index]
+            self._block_devices[name] = device
+            offload = None if tier == "device" else Offload(prefetchers[device], disk if tier == "disk" else None)
             for inner, module in storable(name, block, trained_whole).items():
                 if spec.quantization != "none" or offload or weights_its_inputs(module):
                     self._offloads[inner] = offload

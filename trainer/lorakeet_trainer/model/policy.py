@@ -60,7 +60,7 @@ class Policy:
         dtype: torch.dtype,
         compiler: Compiler | None,
     ) -> None:
-        """`model` is transformers' own. Every adapter also trains the `trained_rows` of its embeddings."""
+        """Takes transformers' own model. Every adapter also trains the `trained_rows` of its embeddings."""
         self.model = model
         self.attention = attention
         self.device = device
@@ -191,7 +191,7 @@ class Policy:
 
     @property
     def long_from(self) -> float:
-        """The length from which sequences must not share a forward pass with shorter ones.
+        """Returns the length from which sequences must not share a forward pass with shorter ones.
 
         LongRoPE chooses its frequencies by the longest position in the batch.
         """

@@ -23,5 +23,5 @@ class RunConfig:
 
     @property
     def lora(self) -> Lora:
-        """The spec's `lora`, with the settings that `initFrom` supplies."""
+        """Returns the spec's `lora`, with the settings that `initFrom` supplies."""
         return self.earlier.lora if self.earlier else self.spec.lora

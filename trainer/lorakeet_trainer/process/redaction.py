@@ -7,11 +7,11 @@ import re
 from lorakeet.uris import without_query
 
 _SECRET_NAME = re.compile(r"(^|_)(SECRET|PASSWORD|TOKEN|KEY|KEY_ID|CONNECTION_STRING)$")
-_SHORTEST_SECRET = 8  # a shorter value, such as "true", would blank out ordinary words
+_SHORTEST_SECRET = 8  # A shorter value, such as "true", would blank out ordinary words.
 
 
 def redact(text: str) -> str:
-    """Libraries and servers quote requests in their errors, so every outgoing text passes through here."""
+    """Removes credentials. Every outgoing text passes through here, as libraries quote requests in their errors."""
     for name, value in os.environ.items():
         if len(value.strip()) >= _SHORTEST_SECRET and _SECRET_NAME.search(name.upper()):
             text = text.replace(value.strip(), f"<{name}>")

@@ -29,7 +29,7 @@ def interrupt() -> None:
 
 
 def exit_now(code: int) -> None:
-    """Without waiting for download threads, or for a process group whose other ranks are gone."""
+    """Ends the process without waiting for download threads, or for a process group whose other ranks are gone."""
     logging.shutdown()
     sys.stdout.flush()
     os._exit(code)

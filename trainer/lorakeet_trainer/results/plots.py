@@ -3,8 +3,12 @@
 import math
 from dataclasses import dataclass
 
-WIDTH, HEIGHT = 480, 230
-LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 16, 10, HEIGHT - 28
+WIDTH = 480
+HEIGHT = 230
+LEFT = 58
+RIGHT = WIDTH - 16
+TOP = 10
+BOTTOM = HEIGHT - 28
 _MOST_POINTS = 400
 Point = tuple[float, float]
 
@@ -20,7 +24,7 @@ class Plot:
 
 
 def ticks(low: float, high: float, whole: bool = False) -> list[float]:
-    """Round numbers, from at most `low` to at least `high`."""
+    """Returns round numbers, from at most `low` to at least `high`."""
     span = max(high - low, abs(high) * 0.01) or 1
     unit = 10.0 ** math.floor(math.log10(span / 5))
     step = next(size * unit for size in (1, 2, 5, 10, 20) if span / (size * unit) <= 5)

@@ -41,7 +41,7 @@ def packed_attention(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """An attention function for transformers. It takes (1, heads, tokens, size) and gives (1, tokens, heads, size)."""
+    """Computes attention for transformers. It takes (1, heads, tokens, size) and gives (1, tokens, heads, size)."""
     query = query.to(value.dtype)
     key = key.to(value.dtype)
     if packing.edges is not None and not dropout:

@@ -45,7 +45,7 @@ class Stored(Frozen):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """The expanded weight, for DoRA and for models that read a layer's weight instead of calling it."""
+        """Expands the weight, for DoRA and for models that read a layer's weight instead of calling it."""
         return transposed_if_conv1d(self, self.stored.expand())
 
     def matrix(self) -> Tensor:

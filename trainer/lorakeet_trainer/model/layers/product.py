@@ -65,7 +65,8 @@ class _Product(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         dy = gradient.to(context.work)
         dx = dy @ context.weight().to(dy.dtype) if context.needs_input_grad[0] else None
-        da = db = None
+        da = None
+        db = None
         if saved := context.saved_tensors:
             x, kept, low, a, b = saved
             # Dropout's own scaling goes on the small side of each product.
