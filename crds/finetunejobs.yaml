@@ -1520,8 +1520,13 @@ spec:
                         minimum: 0
                         type: integer
                       weightCopies:
-                        description: 'The copies of whole weights that a pass makes for DoRA, for modules trained in full
+                        description: 'The copies of whole weights that a pass makes for modules that are trained in full,
                           and for new tokens. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      doraCopies:
+                        description: 'The copies of a frozen matrix that DoRA makes for a moment. Default: 0.'
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer

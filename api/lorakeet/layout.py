@@ -148,7 +148,7 @@ class Layout:
         adapters += 2 * footprint.trainable_parameters * kept_blocks / len(self.sizes)
         # A quantized matrix is expanded. An offloaded one is fetched while the one before it is still in use.
         matrices = 2 if self._may_offload else self.spec.model.quantization != "none"
-        in_block = step.in_block + matrices * footprint.largest_matrix + 2 * gathered
+        in_block = step.in_block + matrices * footprint.largest_matrix + footprint.dora_copies + 2 * gathered
         at_loss = step.at_loss + _LOSS_SLICE + gathered
         between_blocks = 3 * gathered  # A block is copied out of the buffer that it arrived in.
         lasting = adapters + footprint.weight_copies + _CUBLAS_WORKSPACES

@@ -47,7 +47,9 @@ class Footprint(Model):
     trainable_parameters: Size
     """The number of values that are trained."""
     weight_copies: Size = 0
-    """The copies of whole weights that a pass makes for DoRA, for modules trained in full and for new tokens."""
+    """The copies of whole weights that a pass makes for modules that are trained in full, and for new tokens."""
+    dora_copies: Size = 0
+    """The copies of a frozen matrix that DoRA makes for a moment."""
     block_activations: Size
     """What one block keeps of one token for the backward pass."""
     block_gradients: Size = 0
@@ -173,4 +175,5 @@ def adapter_bytes(footprint: Footprint, optimizer: str) -> int:
 
 def training_bytes(footprint: Footprint, optimizer: str) -> float:
     """Returns what training takes on a CPU besides weights and activations, where products may go through float32."""
-    return adapter_bytes(footprint, optimizer) + 2 * footprint.largest_matrix + footprint.weight_copies
+    copies = 2 * footprint.largest_matrix + footprint.weight_copies + footprint.dora_copies
+    return adapter_bytes(footprint, optimizer) + copies

@@ -13,7 +13,7 @@ from lorakeet_trainer.model.skeleton import blocks_of, is_text, text_parameters
 from lorakeet_trainer.model.weights.formats import stored_bytes
 from lorakeet_trainer.storage.run_folder import Plan
 
-_DORA_MATRICES = 12  # For its norms, peft holds up to six float32 copies of the 16-bit matrix.
+_DORA_COPIES = 6  # For its norms, peft holds up to this many float32 copies of a matrix.
 
 
 def _stored_matrices(skeleton: Any, lora: Lora) -> list[list[tuple[int, int, int]]]:
@@ -50,13 +50,13 @@ def _load_buffers(skeleton: Any, spec: Spec, item_size: int) -> int:
     return item_size * max(merged, converted)
 
 
-def _weight_copies(skeleton: Any, lora: Lora, item_size: int, largest_matrix: int, plan: Plan) -> int:
+def _weight_copies(skeleton: Any, lora: Lora, item_size: int, plan: Plan) -> int:
     """Returns what a pass holds in copies of whole weights."""
-    copies = _DORA_MATRICES * largest_matrix * 2 // item_size if lora.dora else 0
+    copies = 0
     if plan.trained_rows:
         # peft copies the head to put those rows in it. The copy's gradient comes once the logits have been freed.
         vocabulary, hidden = skeleton.get_output_embeddings().weight.shape
-        copies += item_size * vocabulary * (hidden + max(hidden - plan.most_targets, 0))
+        copies = item_size * vocabulary * (hidden + max(hidden - plan.most_targets, 0))
     # The gradient of a module that is trained in full is made apart, and then added to the step's.
     return copies + 4 * max((_count(skeleton.get_submodule(name)) for name in trained_whole(skeleton, lora)), default=0)
 
@@ -82,7 +82,8 @@ def measure(skeleton: Any, spec: Spec, lora: Lora, item_size: int, plan: Plan) -
         largest_matrix=largest_matrix,
         load_buffers=_load_buffers(skeleton, spec, item_size),
         trainable_parameters=plan.trainable_parameters,
-        weight_copies=_weight_copies(skeleton, lora, item_size, largest_matrix, plan),
+        weight_copies=_weight_copies(skeleton, lora, item_size, plan),
+        dora_copies=_DORA_COPIES * 4 * largest_matrix // item_size if lora.dora else 0,
         longest_tokens=plan.longest_tokens,
         step_tokens=data.tokens * step_examples // data.examples,
         step_examples=step_examples,
