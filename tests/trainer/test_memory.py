@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.plan_weights import write_sparse_model
 from benchmarks.shapes import LLAMA3_8B, MAVERICK
 from lorakeet import load_manifest
 from lorakeet.base import quantity_value
@@ -99,3 +100,9 @@ def test_the_footprint_has_the_extremes_of_the_data(project):
 def test_the_footprint_knows_a_family_s_eager_attention(project, kind, eager_only, bytes_of_a_score):
     found = footprint_of(project, base=project.models(kind), model={"dtype": "bfloat16"})
     assert (found.eager_only, found.attention_scores) == (eager_only, 4 * bytes_of_a_score)
+
+
+def test_a_model_whose_layers_have_different_heads_has_a_footprint(project):
+    base = write_sparse_model(project.folder / "gemma4", {"model_type": "gemma4_text", "num_hidden_layers": 6})
+    found = footprint_of(project, base=base, model={"dtype": "bfloat16"})
+    assert len(set(found.uneven_blocks)) == 2 and found.attention_scores == 8 * 6

@@ -32,6 +32,8 @@ def matrices(module: Any) -> list[tuple[int, int, int]]:
 def activation_sizes(skeleton: Any, lora: Lora, item_size: int) -> dict[str, Any]:
     """Returns the fields of a `Footprint` that are about activations."""
     config = skeleton.config.get_text_config()
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[0]  # Where the layers' heads differ, the first layer's stand for all.
     vocabulary, hidden = skeleton.get_input_embeddings().weight.shape
     blocks = blocks_of(skeleton)
     targets = target_names(skeleton, lora)
