@@ -87,6 +87,8 @@ class Report(Model):
     run_hash: RunHash | None = None
     data: DataCounts | None = None
     footprint: Footprint | None = None
+    measured_for_gpus: bool | None = None
+    """This says which sizes the footprint holds. An older check leaves it out."""
     checkpoint: Saved | None = None
     progress: Progress | None = None
     adapter_sha256: Sha256 | None = None

@@ -124,7 +124,8 @@ def _record_check(owner: Owner, report: Report) -> None:
     ledger.checked = ledger.request
     ledger.output_uri = owner.spec.output.uri
     ledger.footprint = report.footprint
-    ledger.measured_for_gpus = owner.spec.resources.uses_gpus
+    # The spec may have been edited while the check ran.
+    ledger.measured_for_gpus = owner.spec.resources.uses_gpus and report.measured_for_gpus is not False
     ledger.finished = ledger.request if report.adapter_sha256 else None
     ledger.exported = []
     status.progress = None

@@ -1,5 +1,7 @@
 """What `lorakeet run` makes of the card and the driver that it finds."""
 
+import os
+
 import pytest
 import torch
 
@@ -21,6 +23,12 @@ def test_cudnn_attention_is_off_in_training_and_in_chat(project):
     torch.backends.cuda.enable_cudnn_sdp(True)
     assert project.cli("chat", project.folder / "job.yaml", "-p", "red", "--max-tokens", 2).code == 0
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_nccl_is_told_to_raise(project, monkeypatch):
+    monkeypatch.delenv("TORCH_NCCL_BLOCKING_WAIT", raising=False)
+    project.run(*ONE_GPU, **ONE_STEP)
+    assert os.environ["TORCH_NCCL_BLOCKING_WAIT"] == "1"
 
 
 @needs_null_gpu

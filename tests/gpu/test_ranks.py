@@ -25,11 +25,16 @@ def test_shard(project, dtype, quantization):
     assert "this rank holds 50% of" in ran.log
 
 
-def test_split(project):
+def test_split(project, monkeypatch):
+    """A null machine gets a third GPU, which the job must leave alone."""
+    log = project.write("contexts", "")
+    monkeypatch.setenv("NULLGPU_CONTEXT_LOG", str(log))
+    monkeypatch.setenv("NULLGPU_COUNT", "3")
     base = project.models(num_hidden_layers=4, intermediate_size=512)
     model = {"dtype": "float16", "quantization": "nf4"}
     ran = assert_steps_agree(project, base, TWO_GPUS, model=model, runtime={"strategy": "split"})
     assert "on device 0" in ran.log and "on device 1" in ran.log
+    assert "2" not in [line.split()[1] for line in log.read_text().splitlines()]
 
 
 @needs_null_gpu

@@ -1,5 +1,6 @@
 """Interrupted runs end exactly as unbroken ones."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -209,6 +210,12 @@ class TestOutOfMemory:
         ran = project.run()
         assert "warning: the GPU ran out of memory" in ran.log
         assert ran.series("gradNorm") == pytest.approx(expected, abs=1e-4)
+
+    def test_the_smallest_micro_batch_is_tried_again_on_an_empty_cache(self, project, monkeypatch):
+        runtime = {"microBatchTokens": 1, "activationCheckpointing": "always"}
+        expected, calls = project.run_afresh(runtime=runtime).series("gradNorm"), itertools.count()
+        self.fail_when(monkeypatch, lambda *_: next(calls) in (3, 15))
+        assert project.run(runtime=runtime).series("gradNorm") == expected
 
     def test_it_fails_only_when_one_example_cannot_fit(self, project, monkeypatch):
         self.fail_when(monkeypatch, lambda *_: True)

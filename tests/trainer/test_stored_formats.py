@@ -1,5 +1,6 @@
 """What earlier versions stored must keep opening. Never regenerate `stored/`: add a folder for a new format."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -15,3 +16,5 @@ def test_a_finished_run_is_reused_and_a_paused_one_goes_on(project, stored):
     assert finished.ready["reason"] == "Reused" and "training from step 3" in paused.log
     for key in ("loss", "gradNorm", "evalLoss"):
         assert paused.series(key) == pytest.approx(finished.series(key), abs=1e-5)
+    old, new = (json.loads((ran.adapter.parent / "run.json").read_text()) for ran in (finished, paused))
+    assert old.keys() <= new.keys() and old["training"].keys() <= new["training"].keys()

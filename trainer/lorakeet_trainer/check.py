@@ -39,9 +39,9 @@ def run_hash(job: FineTuneJob, contents: dict[str, Any]) -> str:
     """Returns the hash in a run's id. It covers what the inputs hold, not where they are or how they were read."""
     recipe = job.spec.recipe()
     del recipe["datasets"]
-    places = {"model": ("uri", "revision"), "lora": ("initFrom",), "evaluation": ("datasets",)}
+    locations = {"model": ("uri", "revision"), "lora": ("initFrom",), "evaluation": ("datasets",)}
     recipe = {
-        section: {name: value for name, value in fields.items() if name not in places.get(section, ())}
+        section: {name: value for name, value in fields.items() if name not in locations.get(section, ())}
         for section, fields in recipe.items()
     }
     recipe = {section: fields for section, fields in recipe.items() if fields}
@@ -62,13 +62,13 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     contents: dict[str, Any] = {"model": inputs.source.fingerprint()}
     earlier = EarlierAdapter(spec.lora, scratch / "earlier") if spec.lora.init_from else None
     lora = earlier.lora if earlier else spec.lora
-    target_names(inputs.skeleton, lora)  # before the data, which can take long
+    target_names(inputs.skeleton, lora)  # This fails before the data is read, which can take long.
 
     reporter.activity("checking the data")
     pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify)
     report.data, writers = _tokenize(spec, pipeline, inputs, reporter, scratch)
     rows = inputs.vocabulary.trained_rows()
-    adapted = _adapted_skeleton(inputs, lora, rows)
+    adapted = _adapted_skeleton(inputs, lora, rows, spec.model.quantization != "none")
     if message := unmerged_serving_problem(spec, lora, bool(rows)):
         reporter.notify("NeedsMergeToServe", message)
     if earlier:
@@ -94,6 +94,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         2 if spec.resources.uses_gpus and spec.model.dtype == "auto" else host().choose_dtype(spec.model.dtype).itemsize
     )
     report.footprint = measure(inputs.skeleton, spec, lora, item_size, plan)
+    report.measured_for_gpus = spec.resources.uses_gpus
 
     report.run_hash = run_hash(job, contents)
     folder = RunFolder(spec.output.uri, run_id(job.metadata.name, report.run_hash), secret=spec.output.secret_ref)
@@ -118,7 +119,7 @@ def _tokenize(
     held_out = TokenWriter(scratch, "eval")
     writers = [train, held_out]
     last_targets = set()
-    gc.freeze()  # or each full collection would walk all of torch's and transformers' objects
+    gc.freeze()  # Otherwise each full collection would walk all of torch's and transformers' objects.
     try:
         for held, tokens in pipeline.examples():
             writers[held].add(tokens)
@@ -151,8 +152,8 @@ def _tokenize(
     return data, writers
 
 
-def _adapted_skeleton(inputs: Inputs, lora: Lora, rows: dict[int, list[int]]) -> Any:
+def _adapted_skeleton(inputs: Inputs, lora: Lora, rows: dict[int, list[int]], quantized: bool) -> Any:
     with torch.device("meta"):
         model = copy.deepcopy(inputs.skeleton)
         grow_embeddings(model, inputs.vocabulary.size, rows)
-        return attach(model, MAIN_ADAPTER, lora_config(model, lora, list(rows)))
+        return attach(model, MAIN_ADAPTER, lora_config(model, lora, list(rows), quantized))

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from lorakeet.planning import allocator_limit
 from lorakeet_trainer import compat
 from lorakeet_trainer.model.cpu import malloc, short_attention, threads
 
@@ -41,8 +40,12 @@ class Device(ABC):
         """Makes this the process's device. It must be called before the ranks connect."""
 
     @abstractmethod
-    def claim_memory(self) -> int | None:
+    def free_memory(self) -> int | None:
         """Returns the bytes that are free for training, or None where the memory is the host's."""
+
+    @abstractmethod
+    def limit_memory(self, size: int) -> None:
+        """Lets torch allocate only this many more bytes. It would otherwise leave none for NCCL, cuBLAS and Triton."""
 
     @abstractmethod
     def begin_training(self) -> None:
@@ -51,9 +54,6 @@ class Device(ABC):
     @abstractmethod
     def release_cache(self) -> None:
         """Gives back memory that was freed and is still held."""
-
-    @abstractmethod
-    def all_on_node(self) -> list["Device"]: ...
 
     @abstractmethod
     def _fastest_dtype(self) -> torch.dtype: ...
@@ -119,17 +119,17 @@ class Cpu(Device):
     def set_up(self) -> None:
         pass
 
-    def claim_memory(self) -> None:
+    def free_memory(self) -> None:
         return None
+
+    def limit_memory(self, size: int) -> None:
+        pass
 
     def begin_training(self) -> None:
         malloc.keep_freed_memory()
 
     def release_cache(self) -> None:
         pass
-
-    def all_on_node(self) -> list[Device]:
-        return [self]
 
     @cached_property
     def has_bfloat16(self) -> bool:
@@ -169,25 +169,24 @@ class Gpu(Device):
         torch.cuda.set_device(self.torch_device)
         # cuDNN's attention plans again for each new shape, and nearly every micro-batch has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        # With this, a collective raises when a peer is lost, so that the first rank can save. Without it, NCCL's
+        # With this, waiting for a collective raises NCCL's errors, so that the first rank can save. Without it, a
         # watchdog thread aborts the process.
         os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
 
-    def claim_memory(self) -> int:
-        """Caps torch's allocator too, which would otherwise leave nothing for NCCL, cuBLAS and Triton."""
-        free, total = torch.cuda.mem_get_info(self.torch_device)
-        free += torch.cuda.memory_reserved(self.torch_device)
-        torch.cuda.set_per_process_memory_fraction(max(allocator_limit(free), 0) / total, self.torch_device)
-        return free - torch.cuda.memory_allocated(self.torch_device)
+    def free_memory(self) -> int:
+        cached = torch.cuda.memory_reserved(self.torch_device) - torch.cuda.memory_allocated(self.torch_device)
+        return torch.cuda.mem_get_info(self.torch_device)[0] + cached
+
+    def limit_memory(self, size: int) -> None:
+        limit = torch.cuda.memory_allocated(self.torch_device) + size
+        total = torch.cuda.mem_get_info(self.torch_device)[1]
+        torch.cuda.set_per_process_memory_fraction(limit / total, self.torch_device)
 
     def begin_training(self) -> None:
         self.release_cache()  # The blocks that loading left have sizes that no activation has.
 
     def release_cache(self) -> None:
         torch.cuda.empty_cache()
-
-    def all_on_node(self) -> list[Device]:
-        return [device_of_rank(index) for index in range(usable_gpus())]
 
     def _is_ampere_or_newer(self) -> bool:
         return torch.cuda.get_device_capability(self.torch_device) >= (8, 0)

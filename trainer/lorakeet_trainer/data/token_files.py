@@ -20,7 +20,11 @@ _FLUSH_TOKENS = 1 << 16
 class TokenWriter:
     def __init__(self, folder: Path, name: str) -> None:
         self.paths = [folder / f"{name}.tokens", folder / f"{name}.ends"]
-        self.examples = self.tokens = self.targets = self.longest = self.most_targets = 0
+        self.examples = 0
+        self.tokens = 0
+        self.targets = 0
+        self.longest = 0
+        self.most_targets = 0
         self._lengths: Counter[int] = Counter()
         self._ids = array("I")
         self._mask = bytearray()

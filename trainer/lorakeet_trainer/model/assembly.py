@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from lorakeet.placement import Placement
+from lorakeet_trainer.device import Device, device_of_rank
 from lorakeet_trainer.model.layers.attention import choose_attention
 from lorakeet_trainer.model.layers.blocks import Recomputable
 from lorakeet_trainer.model.layers.compiled import compile_blocks
@@ -20,6 +21,13 @@ from lorakeet_trainer.process.world import World
 log = logging.getLogger(__name__)
 
 
+def devices_of(placement: Placement, world: World) -> list[Device]:
+    """Returns the devices that this process computes on, in the order in which the placement numbers them."""
+    if placement.strategy != "split":
+        return [world.device]
+    return [device_of_rank(index) for index in range(max(index for index, _ in placement.blocks) + 1)]
+
+
 def load_policy(
     config: RunConfig, placement: Placement, compiled: bool, world: World, scratch: Path, reporter: Reporter
 ) -> Policy:
@@ -30,7 +38,7 @@ def load_policy(
     attention = choose_attention(spec.runtime.attention, inputs.skeleton, device, config.dtype, reporter.notify)
     log.info("using %s", attention)
 
-    devices = device.all_on_node() if placement.strategy == "split" else [device]
+    devices = devices_of(placement, world)
     shares = Shares(world.rank, world.size, device.torch_device) if placement.strategy == "shard" else None
     whole = trained_whole(inputs.skeleton, config.lora)
     loader = Loader(spec.model, inputs, placement, devices, shares, whole, scratch, reporter.beat)
@@ -43,5 +51,4 @@ def load_policy(
         mix_in(block, Recomputable)
     if shares:
         shares.shard(model, blocks)
-    rows = list(config.plan.trained_rows)
-    return Policy(model, inputs.skeleton, rows, placement, attention, device, config.dtype, compiler)
+    return Policy(model, config, placement, attention, device, compiler)

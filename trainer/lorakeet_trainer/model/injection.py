@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.compat import BaseTunerLayer, PeftLoraLinear
+from lorakeet_trainer.model.layers.experts import EXPERT_TENSORS, PerExpert
 from lorakeet_trainer.model.layers.linear import fuse_adapters, transposed_if_conv1d
 from lorakeet_trainer.model.lora import attach
 from lorakeet_trainer.model.weights.formats import StoredWeight, stand_in
@@ -19,6 +21,7 @@ def inject(model: Any, blocks: list[nn.Module], name: str, config: Any, dtype: t
     """Adds an adapter to a base model or to peft's view of one, and returns that view with the adapter active."""
     with _shapes_only(model):
         adapted = attach(model, name, config)
+    _refuse_offloaded_experts(adapted, name)
     if config.use_dora:
         _set_magnitudes(blocks, name)
     for module in adapted.modules():
@@ -29,6 +32,15 @@ def inject(model: Any, blocks: list[nn.Module], name: str, config: Any, dtype: t
             module.register_forward_hook(lambda _, __, output: output.to(dtype))
     fuse_adapters(adapted)
     return adapted
+
+
+def _refuse_offloaded_experts(adapted: Any, name: str) -> None:
+    """Raises a Failure where peft would adapt fused experts, and has missed some because they are offloaded."""
+    wanted = set(EXPERT_TENSORS).intersection(adapted.peft_config[name].target_parameters or ())
+    if wanted and any(isinstance(module, PerExpert) for module in adapted.modules()):
+        problem = "lora.targetModules also selects this model's routed experts, which cannot be trained while offloaded"
+        fix = "name only the attention's layers there, set model.quantization, or use more memory without offload"
+        raise Failure(Reason.INVALID_SPEC, f"{problem}; {fix}")
 
 
 @contextmanager

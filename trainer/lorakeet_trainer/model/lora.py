@@ -11,9 +11,12 @@ from transformers.pytorch_utils import Conv1D
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import Lora
 from lorakeet_trainer.compat import peft
+from lorakeet_trainer.model.layers.experts import is_fused_experts
 from lorakeet_trainer.model.skeleton import is_linear, is_text, name_of
 
 MAIN_ADAPTER = "default"  # The tensors' names in a checkpoint contain this.
+# In some models peft reads these as naming the fused experts too, and it cannot adapt experts that are quantized.
+_EXPERT_NAMES = {"gate_proj", "up_proj", "down_proj"}
 
 
 def _ends_with(name: str, entry: str) -> bool:
@@ -99,7 +102,7 @@ def grow_embeddings(model: Any, size: int, rows: dict[int, list[int]]) -> None:
                 weight[row] = weight[sources].float().mean(0) if sources else mean
 
 
-def lora_config(model: Any, lora: Lora, rows: list[int]) -> Any:
+def lora_config(model: Any, lora: Lora, rows: list[int], quantized: bool) -> Any:
     """Returns peft's settings for a model that has no adapter yet. `rows` are the embeddings to train."""
     whole = trained_whole(model, lora)
     targets = target_names(model, lora)
@@ -112,6 +115,9 @@ def lora_config(model: Any, lora: Lora, rows: list[int]) -> Any:
             f"lora.targetModules names {min(clash)}, whose rows are trained for new tokens; move it to modulesToSave"
         )
         raise Failure(Reason.INVALID_SPEC, message)
+    names = _short_form(model, targets)
+    if quantized and _EXPERT_NAMES.intersection(names) and any(map(is_fused_experts, model.modules())):
+        names = sorted(targets)
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -119,7 +125,7 @@ def lora_config(model: Any, lora: Lora, rows: list[int]) -> Any:
         lora_dropout=lora.dropout,
         use_rslora=lora.rs_lora,
         use_dora=lora.dora,
-        target_modules=_short_form(model, targets),
+        target_modules=names,
         fan_in_fan_out=all(isinstance(model.get_submodule(name), Conv1D) for name in targets),
         modules_to_save=_short_form(model, whole) if whole else None,
         trainable_token_indices=dict.fromkeys(by_rows, rows) or None,

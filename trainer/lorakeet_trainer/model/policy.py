@@ -22,6 +22,7 @@ from lorakeet_trainer.model.layers.attention import Attention, Packing
 from lorakeet_trainer.model.layers.compiled import Compiler
 from lorakeet_trainer.model.layers.logprobs import target_logprobs
 from lorakeet_trainer.model.lora import lora_config, trainable
+from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import blocks_of
 
 # These are the positions whose logits this thread's forward pass needs.
@@ -52,36 +53,37 @@ class Policy:
     def __init__(
         self,
         model: Any,
-        skeleton: Any,
-        trained_rows: list[int],
+        config: RunConfig,
         placement: Placement,
         attention: Attention,
         device: Device,
-        dtype: torch.dtype,
         compiler: Compiler | None,
     ) -> None:
-        """Takes transformers' own model. Every adapter also trains the `trained_rows` of its embeddings."""
+        """Takes transformers' own model, as `load_policy` has built it."""
         self.model = model
         self.attention = attention
         self.device = device
         self.sharded = placement.strategy == "shard"
-        self.blocks: list[Any] = [model.get_submodule(name) for name in blocks_of(skeleton)]
+        self.blocks: list[Any] = [model.get_submodule(name) for name in blocks_of(config.inputs.skeleton)]
         self.peft_model: Any = None
-        """peft's view of `model`, once there is an adapter."""
-        self._skeleton = skeleton
-        self._trained_rows = trained_rows
+        """This is peft's view of `model`, once there is an adapter."""
+        self._config = config
         self._offloaded = any(tier != "device" for _, tier in placement.blocks)
-        self._dtype = dtype
+        self._dtype = config.dtype
         self._compiler = compiler
         self._in_use: tuple[Adapter | None, bool] | None = None
         self._head_hook = model.get_output_embeddings().register_forward_pre_hook(_keep_needed_positions)
 
     def add_adapter(self, name: str, lora: Lora) -> Adapter:
-        """Adds an adapter that changes nothing yet. Its first values are drawn from torch's generator."""
+        """Adds an adapter that changes nothing yet. Its first values are drawn from torch's generator.
+
+        Every adapter also trains the embeddings of the run's new tokens.
+        """
+        quantized = self._config.spec.model.quantization != "none"
+        settings = lora_config(self._config.inputs.skeleton, lora, list(self._config.plan.trained_rows), quantized)
         # peft may wrap or copy the head, and the hook belongs on the outermost module alone.
         self._head_hook.remove()
-        config = lora_config(self._skeleton, lora, self._trained_rows)
-        self.peft_model = inject(self.peft_model or self.model, self.blocks, name, config, self._dtype)
+        self.peft_model = inject(self.peft_model or self.model, self.blocks, name, settings, self._dtype)
         self._head_hook = self.model.get_output_embeddings().register_forward_pre_hook(_keep_needed_positions)
         self._in_use = None
         return Adapter(name, self.peft_model, trainable(self.peft_model), self._dtype)

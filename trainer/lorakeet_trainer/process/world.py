@@ -84,8 +84,15 @@ class World:
             raise
 
     def reduce(self, tensor: Tensor, operation: Any = None) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor, operation or dist.ReduceOp.SUM, self._group)
+        """Sums a tensor over the ranks, in place, unless another operation is given. It raises if a rank is lost."""
+        if self.size == 1:
+            return tensor
+        if not tensor.is_cpu:
+            # NCCL may wait for ever for a process that has died on the same node. gloo notices the closed socket.
+            self.barrier()
+        # NCCL's errors are raised only from `wait`, which a synchronous call leaves out.
+        work = dist.all_reduce(tensor, operation or dist.ReduceOp.SUM, self._group, async_op=True)
+        work.wait()
         return tensor
 
     def least(self, value: float) -> float:

@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Self, TypeVar
 
-from pydantic import ValidationError
+from pydantic import ValidationError, field_serializer
 
 from lorakeet.base import Json, Model
 from lorakeet.errors import Failure, Reason
@@ -107,6 +107,11 @@ class Result(Stored):
     data: DataCounts
     progress: Progress
     files: dict[str, File]
+
+    @field_serializer("training")
+    def _with_every_key(self, training: TrainingRecord) -> Json:
+        """Writes null for what is unset, as scripts that read the file expect."""
+        return training.model_dump(by_alias=True)
 
     @property
     def adapter_sha256(self) -> str:

@@ -154,6 +154,8 @@ class Engine:
         After running out of memory it calls `reset` and starts again.
         """
         device = self.policy.device
+        # Gaps in the allocator's cache may be all that is wrong, so the job gets one more try before it fails.
+        last_try_left = not self.policy.sharded
         while True:
             self.policy.recompute(self._fit.micro_batching.recomputed)
             lanes = self._lanes(adapter, examples)
@@ -169,6 +171,9 @@ class Engine:
                 return sum(map(len, results)) == sum(map(len, lanes))
             gc.collect()
             device.release_cache()
+            if last_try_left and not self._fit.can_shrink(self._in_hand):
+                last_try_left = False
+                continue
             self._fit.shrink(self._in_hand, self._reporter.notify)
             if self.policy.sharded:
                 raise RestartNeeded

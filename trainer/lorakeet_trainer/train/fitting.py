@@ -40,6 +40,11 @@ class Fit:
         """Returns the failure for a problem, with the changes that would make this job fit."""
         return Failure(Reason.OUT_OF_MEMORY, f"{problem}; {advice(self.spec, self.footprint, self.hardware)}")
 
+    def can_shrink(self, failed: list[Example]) -> bool:
+        """Says whether a micro-batch that ran out of memory can be computed in less."""
+        may_recompute = self.spec.runtime.activation_checkpointing != "never"
+        return len(failed) > 1 or (may_recompute and self.micro_batching.recomputed < len(self.placement.blocks))
+
     def shrink(self, failed: list[Example], notify: Notify) -> None:
         """Halves the micro-batch that ran out of memory or, if it was one example, recomputes more blocks."""
         tokens = sum(example.tokens for example in failed)
@@ -47,7 +52,7 @@ class Fit:
         recomputed = self.micro_batching.recomputed
         if len(failed) > 1:
             self.micro_batching = MicroBatching(max(tokens // 2, 1), recomputed)
-        elif self.spec.runtime.activation_checkpointing != "never" and recomputed < blocks:
+        elif self.can_shrink(failed):
             more = min(max(2 * recomputed, math.ceil(blocks / 4)), blocks)
             self.micro_batching = MicroBatching(self.micro_batching.tokens, more)
         else:
@@ -73,7 +78,7 @@ def _compiles(config: RunConfig, world: World) -> bool:
 def fit_run(config: RunConfig, world: World) -> Fit:
     """Plans for the smallest of the ranks' machines, so that all come to the same answer."""
     spec = config.spec
-    free = world.device.claim_memory()
+    free = world.device.free_memory()
     # A container sees its node's memory, which is not all its own.
     host = quantity_value(spec.resources.memory) if spec.resources.memory else psutil.virtual_memory().available
     hardware = Hardware(world.nodes, world.local_size, None if free is None else world.least(free), world.least(host))

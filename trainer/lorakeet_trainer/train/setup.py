@@ -8,9 +8,10 @@ import torch
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
+from lorakeet.planning import allocator_limit
 from lorakeet.reports import Saved
 from lorakeet_trainer.model.adapter import Adapter
-from lorakeet_trainer.model.assembly import load_policy
+from lorakeet_trainer.model.assembly import devices_of, load_policy
 from lorakeet_trainer.model.init_from import EarlierAdapter
 from lorakeet_trainer.model.inputs import open_inputs
 from lorakeet_trainer.model.lora import MAIN_ADAPTER
@@ -78,9 +79,9 @@ def _require_unchanged(plan: Plan, key: str, fingerprint: str, what: str) -> Non
 def load_model(config: RunConfig, fit: Fit, world: World, reporter: Reporter, scratch: Path) -> tuple[Policy, Adapter]:
     """Returns the policy and the run's adapter, which has its first values and an optimizer."""
     spec = config.spec
-    devices = world.device.all_on_node() if fit.placement.strategy == "split" else [world.device]
-    for device in devices:
-        device.claim_memory()
+    if (free := fit.hardware.gpu_memory) is not None:
+        for device in devices_of(fit.placement, world):
+            device.limit_memory(allocator_limit(free))
     try:
         policy = load_policy(config, fit.placement, fit.compiled, world, scratch, reporter)
         torch.manual_seed(spec.training.seed)

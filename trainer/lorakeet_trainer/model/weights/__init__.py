@@ -1,1 +1,1 @@
-"""The forms in which frozen weights are stored, and the places where they wait."""
+"""The formats in which frozen weights are stored, and how they are offloaded or sharded."""
