@@ -99,6 +99,18 @@ def test_sizes_that_were_measured_for_a_cpu_are_measured_again_before_gpus_are_p
     assert job.until(phase="Running")["checkpoint"]["step"] == 9
 
 
+def test_gpus_that_are_added_during_a_check_do_not_make_its_sizes_a_gpus(job):
+    float32 = reports.FOOTPRINT | {"blockWeights": 28_000_000_000, "largestBlock": 875_000_000}
+    job.apply(resources={"gpus": 1})
+    job.pass_check(footprint=float32, measuredForGpus=False)
+    pod = job.start("train")
+    job.until(phase="Running")
+    job.edit(resources={"gpus": "auto", "gpuMemory": "24Gi"})
+    job.pass_check(measuredForGpus=True)
+    job.stop_gracefully(pod, 9)
+    assert claimed_gpus(job.start("train")) == 1
+
+
 def test_a_finished_run_is_reused_and_exported_though_it_would_not_fit(job):
     job.apply(resources={"gpus": "auto", "gpuMemory": "2Gi"}, output={"merge": True})
     job.pass_check(**reports.TRAINED)

@@ -1,6 +1,7 @@
 """Each architecture's loss and gradients against its own plain forward, one example at a time."""
 
 import json
+import shutil
 from typing import ClassVar
 
 import pytest
@@ -182,6 +183,17 @@ def test_an_adapter_that_no_gradient_reaches_is_named(project):
     base = project.models("gpt2", add_cross_attention=True)
     ran = project.run(base=base, code=2)
     assert "no gradient reaches" in ran.ready["message"] and "crossattention" in ran.ready["message"]
+
+
+def test_no_kernel_is_fetched_because_a_configuration_names_it(project, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    base = shutil.copytree(project.models("granite"), project.folder / "base")
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"attn_implementation": "flash_attention_2"}))
+    expected = project.run_afresh(base=project.models("granite")).series("loss")
+    assert project.run(base=base).series("loss") == expected
+    chat = project.cli("chat", project.folder / "job.yaml", "-p", "red", "--max-tokens", 2)
+    assert chat.code == 0, chat.log
 
 
 def test_weights_that_do_not_match_the_configuration_are_refused(project):

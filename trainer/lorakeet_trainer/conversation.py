@@ -21,7 +21,7 @@ from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.parsed_row import ParsedRow
 from lorakeet_trainer.device import device_of_rank
 from lorakeet_trainer.model.inputs import open_inputs
-from lorakeet_trainer.model.skeleton import auto_class
+from lorakeet_trainer.model.skeleton import BUILT_IN_KERNELS, auto_class
 from lorakeet_trainer.storage.run_folder import Result, RunFolder
 from lorakeet_trainer.storage.store import Store
 
@@ -75,7 +75,7 @@ class Conversation:
         self.forget()
 
         options = _loading_options(spec.model.quantization) | {"trust_remote_code": trusted, "use_kernels": False}
-        base = auto_class(inputs.config).from_pretrained(inputs.source.folder, **options)
+        base = auto_class(inputs.config).from_pretrained(inputs.source.folder, **options, **BUILT_IN_KERNELS)
         if (rows := result.training.embedding_rows or 0) > base.get_input_embeddings().num_embeddings:
             base.resize_token_embeddings(rows, mean_resizing=False)
         self._model = peft.PeftModel.from_pretrained(base, adapter)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from lorakeet.job import Spec
 from lorakeet.memory import MAX_LISTED_BLOCKS, Footprint
 from lorakeet.recipe import Lora
@@ -77,7 +79,7 @@ def measure(skeleton: Any, spec: Spec, lora: Lora, item_size: int, plan: Plan) -
         uneven_blocks=sizes if len(set(sizes)) > 1 and len(sizes) <= MAX_LISTED_BLOCKS else [],
         nf4_weights=sum(block_sizes(skeleton, in_nf4, lora, item_size)),
         block_scales=sum(n * (stored_bytes(a, b, spec.model, item_size) - a * b * bits // 8) for n, a, b in stored),
-        other_weights=(text_parameters(skeleton) - sum(map(_count, blocks_of(skeleton).values()))) * item_size,
+        other_weights=(text_parameters(skeleton) - _count(nn.ModuleList(blocks_of(skeleton).values()))) * item_size,
         download=2 * _count(skeleton),
         largest_matrix=largest_matrix,
         load_buffers=_load_buffers(skeleton, spec, item_size),

@@ -27,7 +27,7 @@ from lorakeet_trainer.model.layers.experts import (
     weights_its_inputs,
 )
 from lorakeet_trainer.model.layers.linear import PLAIN_LINEARS, freeze_linears, transposed_if_conv1d, use_stored_weight
-from lorakeet_trainer.model.skeleton import auto_class, blocks_of, is_linear, is_text
+from lorakeet_trainer.model.skeleton import BUILT_IN_KERNELS, auto_class, blocks_of, is_linear, is_text
 from lorakeet_trainer.model.weights.formats import FORMATS, StoredWeight, stand_in
 from lorakeet_trainer.model.weights.offload import Disk, Offload, Prefetcher
 from lorakeet_trainer.model.weights.sharding import Shares
@@ -115,12 +115,12 @@ class Loader:
                 self._inputs.source.folder,
                 config=self._inputs.config,
                 dtype=dtype,
-                attn_implementation=attention,
                 use_safetensors=True,
                 use_kernels=False,  # On a GPU it would otherwise fetch unpinned code from the Hub, and run it.
                 trust_remote_code=self._spec.trust_remote_code,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                **BUILT_IN_KERNELS | {"attn_implementation": attention},
             )
         if lacking := sorted(filter(is_text, {*found["missing_keys"], *(key[0] for key in found["mismatched_keys"])})):
             message = f"{self._spec.uri} does not match its config.json: {lacking[0]} is missing or has another shape"

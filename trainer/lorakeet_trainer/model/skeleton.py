@@ -13,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import BaseModelSpec
 
+# A config.json may name kernels that transformers would fetch from the Hub and run. These options take its defaults.
+BUILT_IN_KERNELS: dict[str, Any] = {"attn_implementation": None, "experts_implementation": None}
 _OTHER_MODALITY = re.compile(r"(^|[._])(vision|visual|audio|image|multi_modal|projector)([._]|$)")
 _ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)(\.|$)")
 
@@ -51,7 +53,8 @@ def build_skeleton(config: Any, spec: BaseModelSpec) -> Any:
         raise refusal
     try:
         with torch.device("meta"):
-            return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=spec.trust_remote_code)
+            options = BUILT_IN_KERNELS | {"trust_remote_code": spec.trust_remote_code}
+            return auto_class(config).from_config(copy.deepcopy(config), **options)
     except ValueError as error:
         raise (
             refusal if "Unrecognized configuration" in str(error) else Failure(Reason.INVALID_SPEC, str(error))
