@@ -13,11 +13,11 @@ from lorakeet.memory import Activations, Footprint, MicroBatching, activations, 
 from lorakeet.operating import Strategy
 from lorakeet.reserves import GIB, card_for, tensor_room
 
-Tier = Literal["device", "cpu", "disk"]  # where a block's frozen weights wait
+Tier = Literal["device", "cpu", "disk"]  # A block's frozen weights wait in one of these.
 
-PROCESS_OVERHEAD = {"cpu": 0.7 * GIB, "gpu": 3 * GIB}  # Python with torch and transformers loaded
-DISK_HOST_CACHE = 32 * GIB  # how much host memory `offload: disk` fills, where the spec does not say how much there is
-_HOST_USABLE = 0.8  # the rest goes to the page cache and to the allocator
+PROCESS_OVERHEAD = {"cpu": 0.7 * GIB, "gpu": 3 * GIB}  # Python takes this with its libraries loaded.
+DISK_HOST_CACHE = 32 * GIB  # `offload: disk` fills this much host memory, unless the spec says how much there is.
+_HOST_USABLE = 0.8  # The rest goes to the page cache and to the allocator.
 _CUBLAS_WORKSPACES = 64 * 2**20  # These come from torch's allocator: one for the forward pass and one for the backward.
 _LOSS_SLICE = 128 * 2**20  # The loss converts this much of the logits to float32 at a time.
 
@@ -27,8 +27,8 @@ class Hardware:
     """The machines that a job trains on."""
 
     nodes: int
-    devices: int  # GPUs, or CPU processes, on each node
-    gpu_memory: float | None  # free before the model loads; None on the CPU
+    devices: int  # Each node has this many GPUs, or CPU processes.
+    gpu_memory: float | None  # This much is free before the model loads. It is None on the CPU.
     host_memory: float
 
     @property
@@ -53,14 +53,14 @@ class Layout:
 
     spec: Spec
     footprint: Footprint
-    sizes: list[int]  # the frozen weights of each block
+    sizes: list[int]  # These are the bytes of each block's frozen weights.
     hardware: Hardware
     strategy: Strategy
     compiled: bool = False
 
     @property
     def processes(self) -> int:
-        """The number of processes on a node that hold weights."""
+        """Returns the number of processes on a node that hold weights."""
         return 1 if self.strategy == "split" else self.hardware.devices
 
     @property
@@ -69,7 +69,7 @@ class Layout:
 
     @cached_property
     def runs(self) -> list[range]:
-        """The consecutive blocks that each device computes, in equal shares. The first also holds the other weights."""
+        """Returns each device's equal share of consecutive blocks. The first device also holds the other weights."""
         count = len(self.sizes)
         if self.strategy != "split" or self.hardware.gpu_memory is None:
             return [range(count)]
@@ -84,7 +84,7 @@ class Layout:
 
     @cached_property
     def _may_offload(self) -> bool:
-        """Whether the spec allows offload and, on GPUs, the model needs it. Fetching weights takes room itself."""
+        """Says whether the spec allows offload and, on GPUs, the model needs it. Fetching takes room itself."""
         runtime = self.spec.runtime
         if runtime.offload == "none" or self.strategy == "shard":
             return False
@@ -93,7 +93,7 @@ class Layout:
 
     @cached_property
     def resident(self) -> list[bool]:
-        """Whether each block's weights stay on its device. Without offload they all do, even if they may not fit."""
+        """Says whether each block's weights stay on its device. Without offload they all do, even if too large."""
         if not self._may_offload:
             return [True] * len(self.sizes)
         resident = []
@@ -106,7 +106,7 @@ class Layout:
 
     @property
     def offloaded_bytes(self) -> int:
-        """The frozen weights that all of a node's processes keep off their devices."""
+        """Returns the frozen weights that all of a node's processes keep off their devices."""
         return self.processes * (sum(self.sizes) - sum(compress(self.sizes, self.resident)))
 
     def block_bytes(self, device: int) -> float:
@@ -188,7 +188,7 @@ class Layout:
 
     @property
     def host_room(self) -> float:
-        """The host memory for the frozen weights of all of a node's processes."""
+        """Returns the host memory for the frozen weights of all of a node's processes."""
         on_gpu = self.hardware.gpu_memory is not None
         each = PROCESS_OVERHEAD["gpu"] if on_gpu else PROCESS_OVERHEAD["cpu"] + self.working_bytes(0)
         limit = self.spec.resources.memory
@@ -201,12 +201,12 @@ class Layout:
 
     @property
     def fits(self) -> bool:
-        """Whether every device has room for the weights that stay on it, and for the smallest micro-batching."""
+        """Says whether every device has room for the weights that stay on it, and for the smallest micro-batching."""
         return all(self.block_bytes(device) <= self.weight_room(device) for device in range(len(self.runs)))
 
     @property
     def fits_whole(self) -> bool:
-        """Whether it fits with nothing offloaded."""
+        """Says whether it fits with nothing offloaded."""
         return self.fits and all(self.resident)
 
 

@@ -14,8 +14,8 @@ from lorakeet.base import Model
 Size = Annotated[int, Field(ge=0, le=2**53)]
 
 MERGED_SHARD_BYTES = 2 * 2**30
-MAX_LISTED_BLOCKS = 128  # more would crowd a pod's termination message
-_ABOVE_AVERAGE = 1.2  # how far a step's tokens, or a micro-batch's share of targets, may exceed the average
+MAX_LISTED_BLOCKS = 128  # More would crowd a pod's termination message.
+_ABOVE_AVERAGE = 1.2  # A step's tokens, or a micro-batch's share of targets, may exceed the average by this factor.
 
 
 class Footprint(Model):
@@ -94,11 +94,11 @@ class Footprint(Model):
 class MicroBatching:
     """How a step is computed, which never changes its result."""
 
-    tokens: int  # the most in a micro-batch
-    recomputed: int  # the number of blocks, from the first, that run again in the backward pass
+    tokens: int  # A micro-batch has at most this many.
+    recomputed: int  # This many blocks, from the first, run again in the backward pass.
 
 
-Cut = MicroBatching  # its released name
+Cut = MicroBatching  # This is its released name.
 
 
 def micro_batch_tokens(footprint: Footprint, budget: int, ranks: int = 1) -> float:

@@ -82,12 +82,12 @@ class Resources(SpecModel):
 
     @property
     def uses_gpus(self) -> bool:
-        """Whether training runs on GPUs."""
+        """Says whether training runs on GPUs."""
         return self.gpus != 0
 
     @property
     def gpu_count(self) -> int:
-        """The number of GPUs on each node, in a spec that `lorakeet.planning.resolved` has returned."""
+        """Returns the number of GPUs on each node, in a spec that `lorakeet.planning.resolved` has returned."""
         assert self.gpus != "auto", "resolve the spec first"
         return self.gpus
 

@@ -55,13 +55,13 @@ class Placement:
 
     strategy: Strategy
     why: str
-    blocks: list[tuple[int, Tier]]  # for each, the device that computes it and where its weights wait
+    blocks: list[tuple[int, Tier]]  # Each has the device that computes it, and where its weights wait.
     micro_batching: MicroBatching
-    peak_bytes: float = 0  # the planned allocation on the fullest GPU, before any reserve; 0 on the CPU
+    peak_bytes: float = 0  # The fullest GPU is planned to hold this, before any reserve. It is 0 on the CPU.
 
     @property
     def cut(self) -> MicroBatching:
-        """The released name of `micro_batching`."""
+        """Returns `micro_batching`, under its released name."""
         return self.micro_batching
 
 

@@ -14,10 +14,10 @@ from lorakeet.operating import MaxMemory
 from lorakeet.reserves import GIB, card_for, free_on, tensor_room
 from lorakeet.sizing import MAX_AUTO_GPUS, can_run
 
-_LENGTH_STEP = 128  # advised lengths are multiples of this
+_LENGTH_STEP = 128  # Advised lengths are multiples of this.
 _MOST_NODES = 32
-_NF4_BYTES_FOR_A_SCALE = 33  # with double quantization: 64 weights of four bits, and their scale of one byte
-_AFTER_A_MISS = 0.85  # the share of its plan that a job must come down to, if it ran out where the plan had room
+_NF4_BYTES_FOR_A_SCALE = 33  # With double quantization, 64 weights of four bits share a scale of one byte.
+_AFTER_A_MISS = 0.85  # A job that ran out where the plan had room must come down to this share of its plan.
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Trial:
         return self.spec.model_copy(update={section: getattr(self.spec, section).model_copy(update=fields)})
 
 
-Change = Callable[[Trial], Trial | None]  # returns None where it does not apply
+Change = Callable[[Trial], Trial | None]  # It returns None where it does not apply.
 
 
 def _recompute(trial: Trial) -> Trial | None:

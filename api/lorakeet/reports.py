@@ -22,10 +22,10 @@ from lorakeet.uris import join_uri
 Stage = Literal["check", "train", "export"]
 TASK_VARIABLE = "LORAKEET_TASK"
 REPORT_PREFIX = "lorakeet-report: "
-TERMINATION_MESSAGE_BYTES = 4096  # the kubelet keeps no more
+TERMINATION_MESSAGE_BYTES = 4096  # The kubelet keeps no more.
 MAX_NOTICES = 8
-EXIT_INTERRUPTED = 75  # stopped on request, with everything saved
-EXIT_PEER_LOST = 76  # another rank went away; its own exit says why
+EXIT_INTERRUPTED = 75  # The stage stopped on request, with everything saved.
+EXIT_PEER_LOST = 76  # Another rank went away, and its own exit says why.
 
 RunHash = Annotated[str, Field(pattern="^[0-9a-f]{8}$")]
 
@@ -45,7 +45,7 @@ def estimate_for(spec: Spec, footprint: Footprint) -> Estimate:
 
 
 def exports_of(output: Output, run: str) -> Exported | None:
-    """What a finished export stage has made; None where the spec asks for nothing."""
+    """Returns what a finished export stage has made, or None where the spec asks for nothing."""
     merged = join_uri(output.uri, run, "merged") if output.merges else None
     return Exported(merged=merged, published=[p.uri for p in output.publish]) if merged or output.publish else None
 
@@ -108,13 +108,14 @@ class Report(Model):
         if self.adapter_sha256:
             adapter = Adapter(uri=join_uri(folder, "adapter"), sha256=self.adapter_sha256)
             status.exported = status.exported if adapter == status.adapter else None
-            status.adapter, status.checkpoint = adapter, None
+            status.adapter = adapter
+            status.checkpoint = None
 
     def to_json(self) -> str:
         return self.model_dump_json(by_alias=True, exclude_none=True)
 
     def to_termination_message(self) -> str:
-        """The kubelet would cut the start off a long message, so shorten the texts until the whole fits."""
+        """Returns the report with its texts shortened to fit, as the kubelet would drop a long message's start."""
         report = self.model_copy(deep=True)
         while len((text := report.to_json()).encode()) > TERMINATION_MESSAGE_BYTES:
             parts: list[Report | Notice] = [report, *report.notices]

@@ -9,10 +9,10 @@ import math
 GIB = 2**30
 
 CUDA_CONTEXT = GIB // 2
-LIBRARY_RESERVE = GIB  # NCCL's buffers, and the kernels that cuBLAS and Triton load
-_LIBRARY_SHARE = 1 / 8  # of a small card, where that is less
+LIBRARY_RESERVE = GIB  # This holds NCCL's buffers, and the kernels that cuBLAS and Triton load.
+_LIBRARY_SHARE = 1 / 8  # On a small card the reserve is only this share.
 GPU_OVERHEAD = CUDA_CONTEXT + LIBRARY_RESERVE
-GPU_USABLE = 0.92  # of the allocator's limit; the rest goes to fragmentation
+GPU_USABLE = 0.92  # Tensors get this share of the allocator's limit, and the rest goes to fragmentation.
 
 
 def allocator_limit(free_bytes: float) -> int:

@@ -10,11 +10,11 @@ from lorakeet.memory import Footprint, MicroBatching, activation_bytes, training
 from lorakeet.operating import Strategy
 from lorakeet.reserves import GIB, free_on
 
-MAX_AUTO_GPUS = 8  # few nodes have more, and a pod that asked for more would wait for ever
+MAX_AUTO_GPUS = 8  # Few nodes have more, and a pod that asked for more would wait for ever.
 # Past these, a larger micro-batch no longer makes the matrix products faster.
 FULL_SPEED_TOKENS = {"cpu": 1024, "gpu": 8192}
 CPU_ACTIVATION_ROOM = 4 * GIB
-_SMALLER_CARD = 1e9 / GIB  # a card that is sold as 24 GB may have 22.4 GiB
+_SMALLER_CARD = 1e9 / GIB  # A card that is sold as 24 GB may have 22.4 GiB.
 _ANY_CARD = 2.0**60
 
 

@@ -34,7 +34,8 @@ def execute(arguments: Namespace) -> int:
             file=sys.stderr,
         )
         return 1
-    status, out = Status(observed_generation=1), sys.stdout
+    status = Status(observed_generation=1)
+    out = sys.stdout
     # Only results go to standard output, whatever a library prints.
     with redirect_stdout(sys.stderr), on_stop(interrupt):
         code = _outcome(arguments, status, out)
@@ -67,7 +68,7 @@ def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
         status.enter("Suspended", "Interrupted", "Stopped with nothing to save; run it again to go on", utc_now())
         print("interrupted", file=sys.stderr)
         return EXIT_INTERRUPTED
-    except BrokenPipeError:  # as with `| head`
+    except BrokenPipeError:  # The reader has gone, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
         return 0
     except Exception as error:
@@ -86,7 +87,8 @@ def _check(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str])
     check_job(job, status, write=False)
     if not arguments.json:
         assert status.data and status.estimate
-        data, estimate = status.data, status.estimate
+        data = status.data
+        estimate = status.estimate
         gpu = f"at least {estimate.gpu_memory} on each GPU, " if estimate.gpu_memory else ""
         print(f"Run:    {status.run_id}{' (already finished)' if status.adapter else ''}", file=out)
         print(f"Data:   {data.examples:,} examples, {data.tokens:,} tokens, {data.target_tokens:,} targets", file=out)
