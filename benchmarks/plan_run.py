@@ -24,6 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hack.nullgpu import driver
 from lorakeet import Status, load_manifest
+from lorakeet.reports import EXIT_INTERRUPTED
 from lorakeet_cli.main import main as lorakeet
 from lorakeet_trainer.process.startup import import_libraries
 
@@ -152,7 +153,8 @@ def main() -> None:
     register_optimizer_step_post_hook(observer.after_step)
     with route_evenly(arguments.experts), redirect_stdout(sys.stderr):
         if (gpus := torch.cuda.device_count()) == 1:
-            lorakeet(["run", str(arguments.manifest)])
+            if lorakeet(["run", str(arguments.manifest)]) != EXIT_INTERRUPTED:
+                sys.exit("the run did not reach its pause")
         else:
             train_as_first_rank(arguments.manifest, gpus)
     observer.found.host_with_checkpoint = observer.host.bytes

@@ -56,13 +56,12 @@ class Placement:
     strategy: Strategy
     why: str
     blocks: list[tuple[int, Tier]]  # Each has the device that computes it, and where its weights wait.
-    micro_batching: MicroBatching
+    cut: MicroBatching  # This is the released name of `micro_batching`.
     peak_bytes: float = 0  # The fullest GPU is planned to hold this, before any reserve. It is 0 on the CPU.
 
     @property
-    def cut(self) -> MicroBatching:
-        """Returns `micro_batching`, under its released name."""
-        return self.micro_batching
+    def micro_batching(self) -> MicroBatching:
+        return self.cut
 
 
 def place(
@@ -84,6 +83,9 @@ def place(
             why = f"the pod's memory request was sized for it, and is too small for {layout.strategy}"
             layout = replace(layout, strategy=planned)
     _check_caps(layout, request)
+    # Whole blocks cannot be shared out evenly, and a job whose first GPU keeps to the cap has always been run.
+    if any(layout.block_bytes(device) > cap_of(spec.runtime.max_memory.gpu) for device in range(1, len(layout.runs))):
+        why += "; warning: a GPU holds more weights than runtime.maxMemory.gpu"
 
     blocks = _blocks(layout, request)
     if hardware.gpu_memory is None:
@@ -107,11 +109,9 @@ def _check_caps(layout: Layout, request: float) -> None:
     runtime = spec.runtime
     free = layout.hardware.gpu_memory
     stated = runtime.max_memory.cpu if free is None else runtime.max_memory.gpu
-    if stated and runtime.offload == "none":
-        held = [device for device, run in enumerate(layout.runs) if run]
-        if any(layout.block_bytes(device) + layout.other_bytes(device) > cap_of(stated) for device in held):
-            fix = advice(spec, layout.footprint, layout.hardware)
-            raise Failure(Reason.INVALID_SPEC, f"the weights do not fit in runtime.maxMemory ({stated}); {fix}")
+    if runtime.offload == "none" and layout.block_bytes(0) + layout.other_bytes(0) > cap_of(stated):
+        fix = advice(spec, layout.footprint, layout.hardware)
+        raise Failure(Reason.INVALID_SPEC, f"the weights do not fit in runtime.maxMemory ({stated}); {fix}")
     if field := exceeded_host_cap(layout):
         problem = f"the offloaded weights ({as_quantity(layout.offloaded_bytes)}) do not fit in {field}"
         raise Failure(Reason.INVALID_SPEC, f"{problem}; raise it, or set runtime.offload to disk")

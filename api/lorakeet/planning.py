@@ -7,7 +7,7 @@ from lorakeet.layout import Layout, cap_of
 from lorakeet.memory import Footprint
 from lorakeet.remedies import advice
 from lorakeet.reserves import CUDA_CONTEXT, allocator_limit
-from lorakeet.sizing import can_run, exceeded_host_cap, planned_layout
+from lorakeet.sizing import can_run, exceeded_host_cap, host_overhead, host_weight_bytes, planned_layout
 
 __all__ = ["advice", "allocator_limit", "resolved"]
 
@@ -33,14 +33,17 @@ def _refusal(layout: Layout) -> str:
     """Returns why a layout does not fit, and what would."""
     spec = layout.spec
     hardware = layout.hardware
-    if layout.fits:
+    if layout.fits and (field := exceeded_host_cap(layout)):
         problem = f"the offloaded weights ({as_quantity(layout.offloaded_bytes)}) do not fit in"
-        return f"{problem} {exceeded_host_cap(layout)}; raise it, or set runtime.offload to disk"
+        return f"{problem} {field}; raise it, or set runtime.offload to disk"
+    if layout.fits:
+        need = as_quantity(host_overhead(layout) + host_weight_bytes(layout))
+        return f"resources.memory ({spec.resources.memory}) is too small for a pod; raise it to {need}, or remove it"
     most = "up to " if spec.resources.gpus == "auto" else ""
     nodes = f" on each of {hardware.nodes} nodes" if hardware.nodes > 1 else ""
     cards = f"{most}{hardware.devices} GPU{'s' * (hardware.devices > 1)} of {spec.resources.gpu_memory}{nodes}"
-    need = layout.card_bytes()
-    cause = f"with strategy {layout.strategy}, a GPU needs {as_quantity(need)}"
-    if need <= cap_of(spec.resources.gpu_memory) and spec.runtime.max_memory.gpu:
+    card = layout.card_bytes()
+    cause = f"with strategy {layout.strategy}, a GPU needs {as_quantity(card)}"
+    if card <= cap_of(spec.resources.gpu_memory) and spec.runtime.max_memory.gpu:
         cause = f"the weights exceed runtime.maxMemory.gpu ({spec.runtime.max_memory.gpu})"
     return f"the job does not fit on {cards}: {cause}; {advice(spec, layout.footprint, hardware)}"

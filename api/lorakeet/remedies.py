@@ -12,7 +12,7 @@ from lorakeet.layout import Hardware, Layout, choose_layout
 from lorakeet.memory import Footprint
 from lorakeet.operating import MaxMemory
 from lorakeet.reserves import GIB, card_for, free_on, tensor_room
-from lorakeet.sizing import MAX_AUTO_GPUS, can_run
+from lorakeet.sizing import MAX_AUTO_GPUS, can_run, lacks_host_memory
 
 _LENGTH_STEP = 128  # Advised lengths are multiples of this.
 _MOST_NODES = 32
@@ -81,6 +81,13 @@ def _lift_the_caps(trial: Trial) -> Trial | None:
     if trial.spec.runtime.max_memory == MaxMemory():
         return None
     return trial.after("remove runtime.maxMemory", spec=trial.edited("runtime", max_memory=MaxMemory()))
+
+
+def _lift_the_memory_limit(trial: Trial) -> Trial | None:
+    if not lacks_host_memory(trial.layout):
+        return None
+    hardware = replace(trial.hardware, host_memory=math.inf)
+    return trial.after("remove resources.memory", spec=trial.edited("resources", memory=None), hardware=hardware)
 
 
 def _quantize(trial: Trial) -> Trial | None:
@@ -179,6 +186,7 @@ _SETTINGS: tuple[Change, ...] = (
     _lift_the_caps,
     _quantize,
     _offload,
+    _lift_the_memory_limit,
 )
 _AMOUNTS: tuple[Change, ...] = (_cap_the_weights, _shorten, _add_gpus, _shard)
 
@@ -223,4 +231,9 @@ def advice(spec: Spec, footprint: Footprint, hardware: Hardware) -> str:
     options = [" and ".join(remedy.changes) for remedy in remedies(trial)]
     if card := _larger_card(trial):
         options.append(f"use GPUs with at least {as_quantity(card)}")
+    if not options and hardware.gpu_memory is not None:
+        size = as_quantity(trial.layout.card_bytes())
+        larger = replace(hardware, gpu_memory=max(free_on(quantity_value(size)), hardware.gpu_memory))
+        combined = remedies(trial.after(f"use GPUs with at least {size}", hardware=larger))
+        options = [" and ".join(remedy.changes) for remedy in combined]
     return ", or ".join(options) or "use a smaller model"

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from lorakeet.base import quantity_value
 from lorakeet.job import Spec
 from lorakeet.layout import PROCESS_OVERHEAD, Hardware, Layout, cap_of, choose_layout, smallest_micro_batching
 from lorakeet.memory import Footprint, MicroBatching, activation_bytes, training_bytes
@@ -14,7 +13,7 @@ MAX_AUTO_GPUS = 8  # Few nodes have more, and a pod that asked for more would wa
 # Past these, a larger micro-batch no longer makes the matrix products faster.
 FULL_SPEED_TOKENS = {"cpu": 1024, "gpu": 8192}
 CPU_ACTIVATION_ROOM = 4 * GIB
-_SMALLER_CARD = 1e9 / GIB  # A card that is sold as 24 GB may have 22.4 GiB.
+_SMALLER_CARD = 0.88  # A card that is sold as 24 GB may give a process under 22 GiB.
 _ANY_CARD = 2.0**60
 
 
@@ -42,11 +41,15 @@ def choose_micro_batching(spec: Spec, footprint: Footprint, room: float, kind: s
     )
 
 
+def _stated_card(spec: Spec) -> float:
+    """Returns `resources.gpuMemory` in bytes, as a finite number however many digits it has."""
+    return min(cap_of(spec.resources.gpu_memory), _ANY_CARD)
+
+
 def stated_hardware(spec: Spec, gpus: int) -> Hardware:
     """Returns the hardware that a spec with `resources.gpuMemory` describes, with this many GPUs on each node."""
     resources = spec.resources
-    assert resources.gpu_memory
-    return Hardware(resources.nodes, gpus, free_on(quantity_value(resources.gpu_memory)), cap_of(resources.memory))
+    return Hardware(resources.nodes, gpus, free_on(_stated_card(spec)), cap_of(resources.memory))
 
 
 def exceeded_host_cap(layout: Layout) -> str | None:
@@ -58,9 +61,20 @@ def exceeded_host_cap(layout: Layout) -> str | None:
     return next((field for field, cap in caps.items() if layout.offloaded_bytes > cap_of(cap)), None)
 
 
+def lacks_host_memory(layout: Layout) -> bool:
+    """Says whether `resources.memory` is below what a GPU layout cannot do without, with no reserve counted."""
+    weights = layout.offloaded_bytes if layout.spec.runtime.offload == "cpu" else 0
+    processes = max(
+        layout.hardware.devices * PROCESS_OVERHEAD["cpu"],
+        layout.processes * (PROCESS_OVERHEAD["cpu"] + layout.footprint.load_buffers),
+    )
+    least = weights + processes + _snapshot_bytes(layout.footprint)
+    return layout.hardware.gpu_memory is not None and least > cap_of(layout.spec.resources.memory)
+
+
 def can_run(layout: Layout) -> bool:
     """Returns whether a layout fits on its GPUs and within the spec's caps on host memory."""
-    return layout.fits and not exceeded_host_cap(layout)
+    return layout.fits and not exceeded_host_cap(layout) and not lacks_host_memory(layout)
 
 
 def planned_layout(spec: Spec, footprint: Footprint) -> Layout:
@@ -100,6 +114,16 @@ def host_weight_bytes(layout: Layout) -> float:
     return max(min(layout.offloaded_bytes, layout.host_room), 0)
 
 
+def disk_bytes(spec: Spec, footprint: Footprint) -> float:
+    """Returns the disk to request for `offload: disk`: one copy of the blocks, or more if the plan writes more."""
+    if spec.runtime.offload != "disk":
+        return 0
+    if not (spec.resources.uses_gpus and spec.resources.gpu_memory):
+        return footprint.block_weights
+    layout = planned_layout(spec, footprint)
+    return max(layout.offloaded_bytes - host_weight_bytes(layout), footprint.block_weights)
+
+
 def host_overhead(layout: Layout) -> float:
     """Returns the host memory that a GPU layout takes in each pod, besides the weights that wait there."""
     footprint = layout.footprint
@@ -116,7 +140,7 @@ def host_request(spec: Spec, footprint: Footprint) -> float:
     weights = host_weight_bytes(layout)
     if spec.resources.gpu_memory:
         # A card that is a little smaller than stated offloads more.
-        free = free_on(quantity_value(spec.resources.gpu_memory) * _SMALLER_CARD)
+        free = free_on(_stated_card(spec) * _SMALLER_CARD)
         weights = max(weights, host_weight_bytes(replace(layout, hardware=replace(layout.hardware, gpu_memory=free))))
     return host_overhead(layout) + weights
 

@@ -127,7 +127,8 @@ def _run(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -
         if (gpus := status.estimate.gpus or present) > present:
             message = f"the job needs {gpus} GPUs of {stated.gpu_memory}, and this machine has {present}"
             raise Failure(Reason.INVALID_SPEC, f"{message}; set resources.gpus to {present} to see what would fit")
-        train_job(_with_resources(job, gpus=gpus), status, arguments.processes)
+        # There is no pod here whose request was sized for the stated card, so training goes by the real one.
+        train_job(_with_resources(job, gpus=gpus, gpu_memory=None), status, arguments.processes)
     if not status.adapter:
         print(status.ready and status.ready.message, file=sys.stderr)
         return EXIT_INTERRUPTED

@@ -11,6 +11,7 @@ from lorakeet.job import Spec
 from lorakeet.memory import Footprint
 from lorakeet.operating import Output, Publication
 from lorakeet.recipe import Pretrained
+from lorakeet.sizing import disk_bytes
 from lorakeet.uris import CACHE_VARIABLE, PVC_ROOT, split_uri
 
 _CACHE = "/mnt/lorakeet/cache"
@@ -65,7 +66,7 @@ def scratch_bytes(spec: Spec, footprint: Footprint | None, cache_claim: str) -> 
         return 0
     scheme = split_uri(spec.model.uri)[0]
     elsewhere = cache_claim or scheme in ("", "pvc") or (scheme == "hf" and _has_own_hub_cache(spec))
-    return (0 if elsewhere else footprint.download) + (footprint.block_weights if spec.runtime.offload == "disk" else 0)
+    return (0 if elsewhere else footprint.download) + int(disk_bytes(spec, footprint))
 
 
 def _claim_name(volume: Json) -> str | None:

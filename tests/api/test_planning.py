@@ -10,10 +10,11 @@ from lorakeet import Failure
 from lorakeet.base import quantity_value
 from lorakeet.manifest import parse_job
 from lorakeet.memory import Footprint, MicroBatching, activation_bytes, micro_batch_tokens
-from lorakeet.placement import GIB, Hardware, estimate, place
+from lorakeet.placement import GIB, Hardware, Placement, estimate, place
 from lorakeet.planning import advice, allocator_limit, resolved
 from lorakeet.reports import Report, estimate_for
 from lorakeet.reserves import card_for, free_on, tensor_room
+from lorakeet.sizing import disk_bytes
 from lorakeet_trainer.train.micro_batches import packed_batches, share_out
 from tests.support import reports
 from tests.support.manifests import manifest
@@ -137,7 +138,7 @@ class TestStatedCards:
             estimate(spec_of(resources=card, offload="cpu"), model())[1] / GIB
             for card in ({}, {"gpuMemory": "16Gi"}, {"gpuMemory": "80Gi"})
         )
-        assert 3 < large < 5 and unknown - large == pytest.approx(13, abs=0.01) and 4 < small - large < 6
+        assert 3 < large < 5 and unknown - large == pytest.approx(13, abs=0.01) and 4 < small - large < 6.5
 
     def test_a_card_that_is_smaller_than_stated_does_not_overfill_the_pod(self):
         spec = spec_of(resources={"gpuMemory": "80Gi"}, offload="cpu")
@@ -292,3 +293,41 @@ class TestAdvice:
         for option in advice(spec, footprint, cards(gpus, gib)).split(", or "):
             after = follow(option, quantization, footprint, resources, runtime)
             assert share_used(*after) < 0.95 * share_used(spec, footprint), option
+
+
+class TestHostLimits:
+    def test_a_memory_limit_that_cannot_hold_the_processes_is_refused_with_one_that_can(self):
+        resources = {"gpus": 8, "gpuMemory": "80Gi", "memory": "4Gi"}
+        with pytest.raises(Failure, match=r"resources.memory \(4Gi\) is too small") as refusal:
+            resolved(spec_of(resources=resources), model())
+        advised = re.search(r"raise it to (\w+)", refusal.value.message)[1]
+        assert fits(spec_of(resources=resources | {"memory": advised}), model())
+
+    def test_a_small_card_and_a_small_limit_get_advice_for_both(self):
+        spec = spec_of(resources={"gpus": 1, "gpuMemory": "2Gi", "memory": "8Gi"}, offload="cpu")
+        with pytest.raises(Failure, match=r"use GPUs with at least \w+ and .*remove resources.memory"):
+            resolved(spec, model())
+
+    def test_a_card_that_is_sold_as_24_gb_keeps_within_the_request_for_24_gi(self):
+        spec = spec_of(resources={"gpus": 2, "gpuMemory": "24Gi"}, offload="cpu")
+        placement = placed(spec, model(scale=9), Hardware(1, 2, 21.3 * GIB, 1024 * GIB))
+        assert {tier for _, tier in placement.blocks} == {"device", "cpu"}
+
+    def test_the_disk_request_has_room_for_what_every_process_writes(self):
+        spec = spec_of(resources={"gpus": 8, "gpuMemory": "40Gi"}, offload="disk", strategy="replicate")
+        footprint = model(scale=9)
+        on_disk = [tier for _, tier in placed(spec, footprint, cards(8, 40)).blocks].count("disk")
+        assert disk_bytes(spec, footprint) == pytest.approx(8 * on_disk * footprint.largest_block, rel=0.01)
+
+
+def test_a_split_whose_first_gpu_keeps_to_the_cap_runs_with_a_warning():
+    spec = spec_of(resources={"gpus": 4}, strategy="split", maxMemory={"gpu": "4119Mi"})
+    assert "warning: a GPU holds more" in placed(spec, model(), cards(4, 80)).why
+
+
+def test_a_card_of_absurd_size_is_planned_like_any_large_one():
+    assert planned(model(), gpus="auto", gpuMemory="9" * 400) == (1, "replicate")
+
+
+def test_a_placement_is_built_with_its_released_keyword():
+    assert Placement("replicate", "", [], cut=MicroBatching(8, 0)).micro_batching == MicroBatching(8, 0)
