@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from lorakeet.planning import allocator_limit
 from lorakeet_trainer import compat
 from lorakeet_trainer.model.cpu import malloc, short_attention, threads
 
@@ -44,8 +45,8 @@ class Device(ABC):
         """Returns the bytes that are free for training, or None where the memory is the host's."""
 
     @abstractmethod
-    def limit_memory(self, size: int) -> None:
-        """Lets torch allocate only this many more bytes. It would otherwise leave none for NCCL, cuBLAS and Triton."""
+    def limit_memory(self, free: float) -> None:
+        """Caps torch's allocator where `free` bytes are free. It would leave none for NCCL, cuBLAS and Triton."""
 
     @abstractmethod
     def begin_training(self) -> None:
@@ -122,7 +123,7 @@ class Cpu(Device):
     def free_memory(self) -> None:
         return None
 
-    def limit_memory(self, size: int) -> None:
+    def limit_memory(self, free: float) -> None:
         pass
 
     def begin_training(self) -> None:
@@ -177,8 +178,8 @@ class Gpu(Device):
         cached = torch.cuda.memory_reserved(self.torch_device) - torch.cuda.memory_allocated(self.torch_device)
         return torch.cuda.mem_get_info(self.torch_device)[0] + cached
 
-    def limit_memory(self, size: int) -> None:
-        limit = torch.cuda.memory_allocated(self.torch_device) + size
+    def limit_memory(self, free: float) -> None:
+        limit = allocator_limit(torch.cuda.memory_allocated(self.torch_device) + free)
         total = torch.cuda.mem_get_info(self.torch_device)[1]
         torch.cuda.set_per_process_memory_fraction(limit / total, self.torch_device)
 

@@ -8,7 +8,6 @@ import torch
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
-from lorakeet.planning import allocator_limit
 from lorakeet.reports import Saved
 from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.assembly import devices_of, load_policy
@@ -81,7 +80,7 @@ def load_model(config: RunConfig, fit: Fit, world: World, reporter: Reporter, sc
     spec = config.spec
     if (free := fit.hardware.gpu_memory) is not None:
         for device in devices_of(fit.placement, world):
-            device.limit_memory(allocator_limit(free))
+            device.limit_memory(free)
     try:
         policy = load_policy(config, fit.placement, fit.compiled, world, scratch, reporter)
         torch.manual_seed(spec.training.seed)
