@@ -5,6 +5,10 @@ from collections import defaultdict
 
 import pytest
 
+from lorakeet.memory import MicroBatching
+from lorakeet.placement import Placement
+from lorakeet_trainer.model.assembly import devices_of
+from lorakeet_trainer.process.world import World
 from tests.gpu.machines import TWO_GPUS, needs_null_gpu, needs_two_gpus
 from tests.gpu.reference import assert_steps_agree
 
@@ -25,16 +29,17 @@ def test_shard(project, dtype, quantization):
     assert "this rank holds 50% of" in ran.log
 
 
-def test_split(project, monkeypatch):
-    """A null machine gets a third GPU, which the job must leave alone."""
-    log = project.write("contexts", "")
-    monkeypatch.setenv("NULLGPU_CONTEXT_LOG", str(log))
-    monkeypatch.setenv("NULLGPU_COUNT", "3")
+def test_split(project):
     base = project.models(num_hidden_layers=4, intermediate_size=512)
     model = {"dtype": "float16", "quantization": "nf4"}
     ran = assert_steps_agree(project, base, TWO_GPUS, model=model, runtime={"strategy": "split"})
     assert "on device 0" in ran.log and "on device 1" in ran.log
-    assert "2" not in [line.split()[1] for line in log.read_text().splitlines()]
+
+
+def test_split_takes_only_the_gpus_that_get_blocks():
+    for indexes, expected in (([0, 0], ["cuda:0"]), ([0, 1], ["cuda:0", "cuda:1"])):
+        placement = Placement("split", "", [(index, "device") for index in indexes], MicroBatching(1, 0))
+        assert [str(device.torch_device) for device in devices_of(placement, World())] == expected
 
 
 @needs_null_gpu
