@@ -160,7 +160,8 @@ spec:
                       type: object
                       description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                     format:
-                      description: 'The files'' format. `auto` goes by the file name, and `csv` covers TSV too. Default: auto.'
+                      description: 'The files'' format. `auto` goes by the file name, `csv` covers TSV too, and a `document`
+                        is one text row. Default: auto.'
                       enum:
                       - auto
                       - jsonl
@@ -168,13 +169,20 @@ spec:
                       - csv
                       - parquet
                       - arrow
+                      - xlsx
                       - text
+                      - document
                       type: string
                     jsonKey:
                       maxLength: 253
                       minLength: 1
                       type: string
                       description: The key of a JSON file that holds the rows.
+                    sheet:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: The sheet of an Excel workbook that holds the rows.
                     subset:
                       maxLength: 253
                       minLength: 1
@@ -194,7 +202,20 @@ spec:
                       maximum: 2147483647
                       minimum: 1
                       type: integer
-                      description: Read only the first rows, counted before validation and hold-out.
+                      description: Read only the first rows that pass `where`, counted before validation and hold-out.
+                    where:
+                      maxLength: 65536
+                      minLength: 1
+                      type: string
+                      description: A sandboxed Jinja expression over a row, such as `score >= 4`. Rows for which it is false
+                        are left out.
+                    weight:
+                      description: 'The passes over this data set in each epoch, after the hold-out. It may be fractional.
+                        Default: 1.'
+                      type: number
+                      maximum: 100
+                      exclusiveMinimum: true
+                      minimum: 0
                     columns:
                       properties:
                         prompt:
@@ -363,8 +384,8 @@ spec:
                           type: object
                           description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                         format:
-                          description: 'The files'' format. `auto` goes by the file name, and `csv` covers TSV too. Default:
-                            auto.'
+                          description: 'The files'' format. `auto` goes by the file name, `csv` covers TSV too, and a `document`
+                            is one text row. Default: auto.'
                           enum:
                           - auto
                           - jsonl
@@ -372,13 +393,20 @@ spec:
                           - csv
                           - parquet
                           - arrow
+                          - xlsx
                           - text
+                          - document
                           type: string
                         jsonKey:
                           maxLength: 253
                           minLength: 1
                           type: string
                           description: The key of a JSON file that holds the rows.
+                        sheet:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The sheet of an Excel workbook that holds the rows.
                         subset:
                           maxLength: 253
                           minLength: 1
@@ -398,7 +426,20 @@ spec:
                           maximum: 2147483647
                           minimum: 1
                           type: integer
-                          description: Read only the first rows, counted before validation and hold-out.
+                          description: Read only the first rows that pass `where`, counted before validation and hold-out.
+                        where:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: A sandboxed Jinja expression over a row, such as `score >= 4`. Rows for which it is
+                            false are left out.
+                        weight:
+                          description: 'The passes over this data set in each epoch, after the hold-out. It may be fractional.
+                            Default: 1.'
+                          type: number
+                          maximum: 100
+                          exclusiveMinimum: true
+                          minimum: 0
                         columns:
                           properties:
                             prompt:
@@ -749,6 +790,10 @@ spec:
                           - adapter
                           - merged
                           type: string
+                        overwrite:
+                          description: 'Allow replacing files that Lorakeet did not write. The files of the job''s inputs
+                            are never replaced. Default: false.'
+                          type: boolean
                         secretRef:
                           properties:
                             name:

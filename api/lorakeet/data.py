@@ -10,7 +10,7 @@ from lorakeet.uris import REVISION_NEEDS_HUB, DataUri, SecretRef
 
 Jinja = Annotated[str, Field(min_length=1, max_length=65536)]
 Token = Annotated[str, Field(min_length=1, max_length=256)]
-Format = Literal["jsonl", "json", "csv", "parquet", "arrow", "text"]
+Format = Literal["jsonl", "json", "csv", "parquet", "arrow", "xlsx", "text", "document"]
 
 
 class Tokenizer(SpecModel):
@@ -78,9 +78,11 @@ class Dataset(SpecModel):
     secret_ref: SecretRef | None = None
     """`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run."""
     format: Literal["auto", Format] = "auto"
-    """The files' format. `auto` goes by the file name, and `csv` covers TSV too."""
+    """The files' format. `auto` goes by the file name, `csv` covers TSV too, and a `document` is one text row."""
     json_key: Name | None = None
     """The key of a JSON file that holds the rows."""
+    sheet: Name | None = None
+    """The sheet of an Excel workbook that holds the rows."""
     subset: Name | None = None
     """The configuration of a Hub data set, or the subfolder of a folder."""
     split: Name | None = None
@@ -88,7 +90,11 @@ class Dataset(SpecModel):
     revision: Name | None = None
     """The branch, tag or commit of a Hub data set."""
     limit: Count | None = None
-    """Read only the first rows, counted before validation and hold-out."""
+    """Read only the first rows that pass `where`, counted before validation and hold-out."""
+    where: Jinja | None = None
+    """A sandboxed Jinja expression over a row, such as `score >= 4`. Rows for which it is false are left out."""
+    weight: Annotated[Number, Field(gt=0, le=100)] = 1
+    """The passes over this data set in each epoch, after the hold-out. It may be fractional."""
     columns: Columns = Columns()
     """The names of your columns, where they are not recognised."""
     template: Template | None = None

@@ -31,6 +31,8 @@ class Publication(SpecModel):
     """A folder, or a Hub repository, which is created private. Each new run replaces the last one's files there."""
     content: Literal["adapter", "merged"] = "adapter"
     """`merged` implies `merge`."""
+    overwrite: bool = False
+    """Allow replacing files that Lorakeet did not write. The files of the job's inputs are never replaced."""
     secret_ref: SecretRef | None = None
     """`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run."""
 

@@ -53,7 +53,7 @@ def init(arguments: Namespace, out: IO[str]) -> int:
         return with_absolute_paths(parse_job(document), folder)
 
     named = {field: column for field in ("prompt", "completion") if (column := getattr(arguments, field))}
-    if columns := named or propose_columns(job().spec.datasets[0]):
+    if columns := named or propose_columns(job().spec.datasets[0], job().spec.output):
         dataset["columns"] = columns
     reporter = Reporter()
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:

@@ -39,7 +39,12 @@ def run_hash(job: FineTuneJob, contents: dict[str, Any]) -> str:
     """Returns the hash in a run's id. It covers what the inputs hold, not where they are or how they were read."""
     recipe = job.spec.recipe()
     del recipe["datasets"]
-    locations = {"model": ("uri", "revision"), "lora": ("initFrom",), "evaluation": ("datasets",)}
+    locations = {
+        "model": ("uri", "revision"),
+        "tokenizer": ("chatTemplateFrom",),
+        "lora": ("initFrom",),
+        "evaluation": ("datasets",),
+    }
     recipe = {
         section: {name: value for name, value in fields.items() if name not in locations.get(section, ())}
         for section, fields in recipe.items()
@@ -59,7 +64,6 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     reporter.activity(f"checking the model {spec.model.uri}")
     inputs = open_inputs(spec, scratch)
     inputs.source.weight_files()
-    contents: dict[str, Any] = {"model": inputs.source.fingerprint()}
     earlier = EarlierAdapter(spec.lora, scratch / "earlier") if spec.lora.init_from else None
     lora = earlier.lora if earlier else spec.lora
     target_names(inputs.skeleton, lora)  # This fails before the data is read, which can take long.
@@ -71,6 +75,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     adapted = _adapted_skeleton(inputs, lora, rows, spec.model.quantization != "none")
     if message := unmerged_serving_problem(spec, lora, bool(rows)):
         reporter.notify("NeedsMergeToServe", message)
+    contents = inputs.identity()
     if earlier:
         earlier.check_fits(adapted)
         contents["initFrom"] = earlier.fingerprint

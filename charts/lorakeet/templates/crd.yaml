@@ -163,7 +163,8 @@ spec:
                       type: object
                       description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                     format:
-                      description: 'The files'' format. `auto` goes by the file name, and `csv` covers TSV too. Default: auto.'
+                      description: 'The files'' format. `auto` goes by the file name, `csv` covers TSV too, and a `document`
+                        is one text row. Default: auto.'
                       enum:
                       - auto
                       - jsonl
@@ -171,13 +172,20 @@ spec:
                       - csv
                       - parquet
                       - arrow
+                      - xlsx
                       - text
+                      - document
                       type: string
                     jsonKey:
                       maxLength: 253
                       minLength: 1
                       type: string
                       description: The key of a JSON file that holds the rows.
+                    sheet:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: The sheet of an Excel workbook that holds the rows.
                     subset:
                       maxLength: 253
                       minLength: 1
@@ -197,7 +205,20 @@ spec:
                       maximum: 2147483647
                       minimum: 1
                       type: integer
-                      description: Read only the first rows, counted before validation and hold-out.
+                      description: Read only the first rows that pass `where`, counted before validation and hold-out.
+                    where:
+                      maxLength: 65536
+                      minLength: 1
+                      type: string
+                      description: A sandboxed Jinja expression over a row, such as `score >= 4`. Rows for which it is false
+                        are left out.
+                    weight:
+                      description: 'The passes over this data set in each epoch, after the hold-out. It may be fractional.
+                        Default: 1.'
+                      type: number
+                      maximum: 100
+                      exclusiveMinimum: true
+                      minimum: 0
                     columns:
                       properties:
                         prompt:
@@ -366,8 +387,8 @@ spec:
                           type: object
                           description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                         format:
-                          description: 'The files'' format. `auto` goes by the file name, and `csv` covers TSV too. Default:
-                            auto.'
+                          description: 'The files'' format. `auto` goes by the file name, `csv` covers TSV too, and a `document`
+                            is one text row. Default: auto.'
                           enum:
                           - auto
                           - jsonl
@@ -375,13 +396,20 @@ spec:
                           - csv
                           - parquet
                           - arrow
+                          - xlsx
                           - text
+                          - document
                           type: string
                         jsonKey:
                           maxLength: 253
                           minLength: 1
                           type: string
                           description: The key of a JSON file that holds the rows.
+                        sheet:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The sheet of an Excel workbook that holds the rows.
                         subset:
                           maxLength: 253
                           minLength: 1
@@ -401,7 +429,20 @@ spec:
                           maximum: 2147483647
                           minimum: 1
                           type: integer
-                          description: Read only the first rows, counted before validation and hold-out.
+                          description: Read only the first rows that pass `where`, counted before validation and hold-out.
+                        where:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: A sandboxed Jinja expression over a row, such as `score >= 4`. Rows for which it is
+                            false are left out.
+                        weight:
+                          description: 'The passes over this data set in each epoch, after the hold-out. It may be fractional.
+                            Default: 1.'
+                          type: number
+                          maximum: 100
+                          exclusiveMinimum: true
+                          minimum: 0
                         columns:
                           properties:
                             prompt:
@@ -752,6 +793,10 @@ spec:
                           - adapter
                           - merged
                           type: string
+                        overwrite:
+                          description: 'Allow replacing files that Lorakeet did not write. The files of the job''s inputs
+                            are never replaced. Default: false.'
+                          type: boolean
                         secretRef:
                           properties:
                             name:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lorakeet.base import Json
 from lorakeet_trainer.data.errors import BadRow
-from lorakeet_trainer.data.values import as_list, as_text, folded, parse_json
+from lorakeet_trainer.data.values import as_list, as_object, as_text, folded, parse_json
 
 MAX_TURNS = 2000  # Each turn after a tool result costs a rendering of all the turns before it.
 _ROLES = {
@@ -30,7 +30,7 @@ def read_messages(value: Any, what: str) -> list[Json]:
 
 
 def _message(turn: Any, what: str) -> Json:
-    turn = {folded(key): value for key, value in _as_object(turn, what).items() if value is not None}
+    turn = {folded(key): value for key, value in as_object(turn, what).items() if value is not None}
     if not (spelling := turn.get("role", turn.get("from"))):
         raise BadRow(f"{what} has no `role` or `from`; its keys are {', '.join(map(repr, turn))}")
     spelling = folded(as_text(spelling, f"the role of {what}"))
@@ -81,18 +81,10 @@ def _parsed(value: Any, what: str) -> Any:
         raise BadRow(f"{what} is {error}") from None
 
 
-def _as_object(value: Any, what: str) -> Json:
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = _parsed(value, what)
-    if not isinstance(value, dict):
-        raise BadRow(f"{what} must be a JSON object")
-    return value
-
-
 def _function(value: Any, what: str) -> tuple[Json, Json]:
     """Returns a tool or call, and its function. They are the same object where OpenAI's wrapper is left out."""
-    outer = _as_object(value, what)
-    function = _as_object(outer.get("function") or outer, what)
+    outer = as_object(value, what)
+    function = as_object(outer.get("function") or outer, what)
     if not function.get("name") or not isinstance(function["name"], str):
         raise BadRow(f"{what} has no function name")
     return outer, function
@@ -101,7 +93,7 @@ def _function(value: Any, what: str) -> tuple[Json, Json]:
 def _call(value: Any, what: str) -> Json:
     call, function = _function(value, f"a tool call in {what}")
     given = function.get("arguments") or function.get("parameters") or {}
-    arguments = _as_object(given, f"the `arguments` value in {what}")
+    arguments = as_object(given, f"the `arguments` value in {what}")
     return {"id": call.get("id"), "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 

@@ -15,6 +15,7 @@ class ParsedRow:
     kind: Literal["conversation", "pair", "instruction", "text", "tokens"]
     messages: list[Json] = field(default_factory=list)
     tools: list[Json] | None = None
+    template_args: Json = field(default_factory=dict)  # The row's `chat_template_kwargs`.
     text: str = ""
     ids: list[int] = field(default_factory=list)
     trained: list[bool] | None = None

@@ -3,12 +3,10 @@
 import itertools
 import math
 import random
-import tempfile
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from typing import Any, TypeVar
 
 from lorakeet.data import Dataset
@@ -16,10 +14,9 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.uris import without_query
 from lorakeet_trainer.data.encode import Draft, Encoder, Tokens
-from lorakeet_trainer.data.errors import BadFile, BadRow
-from lorakeet_trainer.data.readers import read_rows
+from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.rows import raw_rows
 from lorakeet_trainer.data.shapes import RowReader
-from lorakeet_trainer.data.sources import data_files
 from lorakeet_trainer.data.vocabulary import Vocabulary
 
 _BATCH_CHARACTERS = 1 << 18
@@ -118,7 +115,7 @@ class Pipeline:
 
     def _drafts(self, dataset: Dataset, reader: RowReader, encoder: Encoder) -> Iterator[tuple[str, Draft]]:
         structured = False
-        with closing(raw_rows(dataset, reader, self._files)) as rows:
+        with closing(raw_rows(dataset, self._spec.output, reader.is_header, self._files, self._notify)) as rows:
             for where, row in itertools.islice(rows, dataset.limit):
                 try:
                     if isinstance(row, BadRow):
@@ -177,23 +174,6 @@ class Pipeline:
             first = self._vocabulary.bos_id if self._vocabulary.adds_bos and at > 1 else tokens.ids[at - 1]
             pieces.append(Tokens([first, *tokens.ids[at : at + step]], bytearray(1) + tokens.mask[at : at + step]))
         return pieces
-
-
-def raw_rows(dataset: Dataset, reader: RowReader, opened: set[str]) -> Generator[tuple[str, Any]]:
-    """Yields each row of a data set as its file has it, with its file and line. It adds the files to `opened`."""
-    with tempfile.TemporaryDirectory() as listing:
-        files = data_files(dataset, Path(listing))
-    for file in files:
-        opened.add(f"{file.name} ({dataset.json_key})" if dataset.json_key else file.name)
-        unit = "row" if file.format in ("parquet", "arrow") else "line"
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                for number, row in read_rows(
-                    file.fetch(Path(scratch)), file.format, dataset.json_key, reader.is_header
-                ):
-                    yield f"{file.name}, {unit} {number}", row
-            except BadFile as error:
-                raise Failure(Reason.INVALID_DATASET, f"{file.name}, {unit} {error.line}: {error}") from None
 
 
 def hold_out(rows: Iterable[T], fraction: float | None, seed: int) -> Iterator[tuple[bool, T]]:

@@ -7,7 +7,8 @@ from contextlib import closing
 from lorakeet.base import Json
 from lorakeet.data import Dataset
 from lorakeet.memory import Footprint
-from lorakeet_trainer.data.pipeline import raw_rows
+from lorakeet.operating import Output
+from lorakeet_trainer.data.rows import raw_rows
 from lorakeet_trainer.data.shapes import RowReader, guess_columns, is_likely_answer
 
 _ENOUGH_STEPS = 60  # Fewer steps rarely change how a model answers.
@@ -15,10 +16,10 @@ _MOST_EPOCHS = 5
 _LARGE_MODEL_BYTES = 20e9
 
 
-def propose_columns(dataset: Dataset) -> dict[str, str]:
+def propose_columns(dataset: Dataset, output: Output) -> dict[str, str]:
     """Returns the likeliest `columns` for a data set, or nothing where its rows are recognised as they are."""
     reader = RowReader(dataset, lambda *_: None)
-    with closing(raw_rows(dataset, reader, set())) as rows:
+    with closing(raw_rows(dataset, output, reader.is_header, set(), lambda *_: None)) as rows:
         sample = [row for _, row in itertools.islice(rows, 50) if isinstance(row, dict)]
     if not sample:
         return {}

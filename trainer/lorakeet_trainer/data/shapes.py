@@ -12,7 +12,7 @@ from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.messages import read_messages, read_tools
 from lorakeet_trainer.data.parsed_row import ParsedRow
 from lorakeet_trainer.data.row_template import WHOLE_ROW, RowTemplate
-from lorakeet_trainer.data.values import as_list, as_text, folded
+from lorakeet_trainer.data.values import as_list, as_object, as_text, folded
 
 IGNORED = -100
 # The shapes are tried in this order, and each needs these fields.
@@ -35,6 +35,7 @@ _OTHER_NAMES = {
 _FIELDS = (
     *(field for fields in _SHAPES.values() for field in fields),
     *("system", "tools", "labels", "attention_mask", "completion_mask", "input", "history"),
+    "chat_template_kwargs",
 )
 _OPTIONAL = ("system", "tools")
 _LIKELY_PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "user", "source")
@@ -135,6 +136,8 @@ def _parsed_row(shape: str, values: Json, columns: dict[str, str]) -> ParsedRow:
         parsed.messages.insert(0, {"role": "system", "content": text("system")})
     if values.get("tools"):
         parsed.tools = read_tools(values["tools"], repr(columns["tools"]))
+    if values.get("chat_template_kwargs"):
+        parsed.template_args = as_object(values["chat_template_kwargs"], repr(columns["chat_template_kwargs"]))
     return parsed
 
 

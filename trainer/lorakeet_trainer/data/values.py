@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from lorakeet.base import Json
 from lorakeet_trainer.data.errors import BadFile, BadRow
 
 MAX_ROW_CHARACTERS = 8 << 20
@@ -84,6 +85,18 @@ def as_list(value: Any, what: str) -> list[Any]:
             raise BadRow(f"{what} must be a list, and its text is {error}") from None
     if not isinstance(value, list):
         raise BadRow(f"{what} must be a list")
+    return value
+
+
+def as_object(value: Any, what: str) -> Json:
+    """Returns a value as an object. Like a list, it may be JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = parse_json(value)
+        except BadRow as error:
+            raise BadRow(f"{what} is {error}") from None
+    if not isinstance(value, dict):
+        raise BadRow(f"{what} must be a JSON object")
     return value
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from lorakeet.base import Json
 from lorakeet.job import Spec
 from lorakeet.version import __version__
 from lorakeet_trainer.data.vocabulary import Vocabulary, load_tokenizer, model_stop_ids
@@ -21,6 +22,10 @@ class Inputs:
     skeleton: Any
     vocabulary: Vocabulary
     max_length: int
+
+    def identity(self) -> Json:
+        """Returns what a run's id covers of the model and the tokenizer, beyond the recipe and the tokens."""
+        return {"model": self.source.fingerprint()}
 
 
 def open_inputs(spec: Spec, scratch: Path, commit: str | None = None) -> Inputs:
