@@ -6,9 +6,10 @@ digests and bounded text from it, never a name or a URI.
 """
 
 import json
-from typing import Annotated, Literal, Self
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from lorakeet.base import Model, as_quantity
 from lorakeet.errors import Reason
@@ -16,14 +17,16 @@ from lorakeet.job import FineTuneJob, Spec
 from lorakeet.memory import Footprint
 from lorakeet.operating import Output
 from lorakeet.sizing import can_run, estimate, planned_layout
-from lorakeet.status import Adapter, Checkpoint, DataCounts, Estimate, Exported, Progress, Sha256, Status, Tally
+from lorakeet.status import Adapter, Checkpoint, DataCounts, Estimate, Exported, Notice, Progress, Sha256, Status, Tally
 from lorakeet.uris import join_uri
 
 Stage = Literal["check", "train", "export"]
 TASK_VARIABLE = "LORAKEET_TASK"
 REPORT_PREFIX = "lorakeet-report: "
 TERMINATION_MESSAGE_BYTES = 4096  # The kubelet keeps no more.
-MAX_NOTICES = 8
+MAX_NOTICES = 8  # An older operator refuses a report with more under `notices`, so the rest go under `moreNotices`.
+_MOST_LISTED = 200
+_MOST_LISTED_FOR_A_REASON = 20
 EXIT_INTERRUPTED = 75  # The stage stopped on request, with everything saved.
 EXIT_PEER_LOST = 76  # Another rank went away, and its own exit says why.
 
@@ -63,11 +66,10 @@ class Task(Model):
     run_id: str | None = None
 
 
-class Notice(Model):
-    """Something that the user should know although the job goes on. It becomes a warning Event."""
-
-    reason: str = Field(pattern="^[A-Z][A-Za-z]{0,40}$")
-    message: str = Field(max_length=1000)
+def more_warnings(count: int, log: str) -> list[Notice]:
+    """Returns the warning that stands for those that only a log has, if there are any."""
+    message = f"{count:,} more {'warning is' if count == 1 else 'warnings are'} in {log}"
+    return [Notice(reason="MoreWarnings", message=message)] if count else []
 
 
 class Saved(Model):
@@ -83,7 +85,9 @@ class Report(Model):
     """A stage's whole state. The last one is its outcome."""
 
     activity: str | None = Field(default=None, max_length=200)
-    notices: list[Notice] = Field(default=[], max_length=MAX_NOTICES)
+    notices: list[Notice] = Field(default=[], max_length=_MOST_LISTED)
+    unlisted: Tally = 0
+    """This many warnings are in the log and not in `notices`."""
     run_hash: RunHash | None = None
     data: DataCounts | None = None
     footprint: Footprint | None = None
@@ -95,6 +99,28 @@ class Report(Model):
     exported: bool | None = None
     failure: Reason | None = None
     message: str | None = Field(default=None, max_length=TERMINATION_MESSAGE_BYTES)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_notices(cls, data: Any) -> Any:
+        match data:
+            case {"notices": list(first), "moreNotices": list(more)}:
+                return data | {"notices": first + more}
+        return data
+
+    def warn(self, notice: Notice) -> None:
+        """Lists a new warning, or counts it if there are too many. A flood of one reason leaves room for the others."""
+        if notice in self.notices:
+            return
+        alike = sum(listed.reason == notice.reason for listed in self.notices)
+        if alike < _MOST_LISTED_FOR_A_REASON and len(self.notices) < _MOST_LISTED:
+            self.notices.append(notice)
+        else:
+            self.unlisted += 1
+
+    def warnings(self, log: str) -> list[Notice]:
+        """Returns the listed warnings, and one that says how many more the named log has."""
+        return self.notices + more_warnings(self.unlisted, log)
 
     def record(self, status: Status, name: str, output_uri: str) -> None:
         """Copies what this report knows into the status. URIs are built from the spec, never taken from the pod."""
@@ -112,17 +138,27 @@ class Report(Model):
             status.checkpoint = None
 
     def to_json(self) -> str:
-        return self.model_dump_json(by_alias=True, exclude_none=True)
+        fields = self.dump()
+        if more := fields["notices"][MAX_NOTICES:]:
+            fields |= {"notices": fields["notices"][:MAX_NOTICES], "moreNotices": more}
+        return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
 
     def to_termination_message(self) -> str:
-        """Returns the report with its texts shortened to fit, as the kubelet would drop a long message's start."""
-        report = self.model_copy(deep=True)
-        while len((text := report.to_json()).encode()) > TERMINATION_MESSAGE_BYTES:
-            parts: list[Report | Notice] = [report, *report.notices]
-            longest = max(parts, key=lambda part: len(json.dumps(part.message)))
-            assert longest.message
-            longest.message = longest.message[: len(longest.message) * 3 // 4 - 3] + "..."
-        return text
+        """Returns the report cut to fit, as the kubelet would drop a long message's start.
+
+        A warning ends with its fix, so one that does not fit is counted and not shortened.
+        """
+        report = self.model_copy(update={"notices": [], "unlisted": self.unlisted + len(self.notices)})
+        while not report._fits():
+            assert report.message
+            report.message = report.message[: len(report.message) * 3 // 4 - 3] + "..."
+        for notice in _reasons_in_turn(self.notices):
+            fuller = report.model_copy(update={"notices": [*report.notices, notice], "unlisted": report.unlisted - 1})
+            report = fuller if fuller._fits() else report
+        return report.to_json()
+
+    def _fits(self) -> bool:
+        return len(self.to_json().encode()) <= TERMINATION_MESSAGE_BYTES
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
@@ -137,3 +173,14 @@ class Report(Model):
             if line.startswith(REPORT_PREFIX) and (report := cls.parse(line.removeprefix(REPORT_PREFIX))):
                 return report
         return None
+
+
+def _reasons_in_turn(notices: list[Notice]) -> list[Notice]:
+    """Returns each reason's first warning, then each one's second, and so on."""
+    seen: Counter[str] = Counter()
+
+    def turn(notice: Notice) -> int:
+        seen[notice.reason] += 1
+        return seen[notice.reason]
+
+    return sorted(notices, key=turn)

@@ -13,6 +13,7 @@ Phase = Literal["Checking", "Pending", "Running", "Exporting", "Suspended", "Suc
 Tally = Annotated[int, Field(ge=0, le=2**53)]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 MAX_MESSAGE_LENGTH = 3000
+MAX_NOTICE_LENGTH = 1000
 
 
 class Condition(Model):
@@ -22,6 +23,15 @@ class Condition(Model):
     message: str
     last_transition_time: datetime
     observed_generation: int | None = None
+
+
+class Notice(Model):
+    """A notice is something that the user should know although the job goes on. It becomes a warning Event."""
+
+    reason: str = Field(pattern="^[A-Z][A-Za-z]{0,40}$")
+    """The kind of warning."""
+    message: str = Field(max_length=MAX_NOTICE_LENGTH)
+    """The cause and the fix."""
 
 
 class DataCounts(Model):
@@ -142,7 +152,7 @@ class Ledger(Model):
     gpus_since: datetime | None = None
     """When the running training pods started."""
     notices: list[str] = Field(default=[])
-    """The reasons of the warnings that have been made Events."""
+    """The reason and the message's hash of each warning that has been made an Event."""
 
     @property
     def setbacks(self) -> int:
@@ -186,6 +196,8 @@ class Status(Model):
     """The last finished adapter."""
     exported: Exported | None = None
     """What `output.merge` and `output.publish` have made of that adapter."""
+    warnings: list[Notice] | None = None
+    """The current request's warnings. One with the reason `MoreWarnings` counts those that only a log has."""
     restarts: int = 0
     """How often a stage was started again, for any cause."""
     start_time: datetime | None = None
@@ -223,6 +235,11 @@ class Status(Model):
             )
             for kind, true in truths.items()
         ]
+
+    def warn(self, notice: Notice) -> None:
+        """Adds a warning unless it is there already."""
+        if notice not in (self.warnings or []):
+            self.warnings = [*(self.warnings or []), notice]
 
     @property
     def ready(self) -> Condition | None:

@@ -81,6 +81,7 @@ def _show(screen: "_Screen", name: str, status: Status) -> int | None:
     progress = status.progress if status.phase != "Checking" else None
     assert ready
     state = f"{status.phase}{'' if ready.reason == status.phase else f' ({ready.reason})'}"
+    screen.keep([f"warning: {notice.message}" for notice in status.warnings or []])
     lines = [f"{name}: {state}: {ready.message}"]
     figures = _figures(progress) if progress else ""
     ended = status.phase in ("Succeeded", "Failed", "Suspended")
@@ -127,6 +128,14 @@ class _Screen:
         self.live = sys.stderr.isatty()
         self._height = 0
         self._news: object = None
+        self._kept: set[str] = set()
+
+    def keep(self, lines: list[str]) -> None:
+        """Prints each line once, above those that are redrawn."""
+        if new := [line for line in lines if line not in self._kept]:
+            self._kept.update(new)
+            self.show(new, new)
+            self._height = 0
 
     def show(self, lines: list[str], news: object) -> None:
         lines = printable("\n".join(lines)).split("\n")

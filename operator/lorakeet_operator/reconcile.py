@@ -6,12 +6,12 @@ from datetime import datetime, timedelta
 
 from pydantic import ValidationError
 
-from lorakeet.base import Json
+from lorakeet.base import Json, digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import REQUESTED_AT
 from lorakeet.manifest import parse_job
-from lorakeet.reports import Report, Stage, estimate_for, exports_of, success_message
-from lorakeet.status import Ledger, Phase, Status
+from lorakeet.reports import Report, Stage, estimate_for, exports_of, more_warnings, success_message
+from lorakeet.status import Ledger, Notice, Phase, Status
 from lorakeet_operator import attempt, manifests, mounts, reasons, usage, waiting
 from lorakeet_operator.children import Children
 from lorakeet_operator.defaults import with_defaults
@@ -21,7 +21,7 @@ from lorakeet_operator.policies import cleanup, deadline, retry
 from lorakeet_operator.settings import Settings
 from lorakeet_operator.stages import STAGES
 
-_MAX_ANNOUNCED_NOTICES = 32
+_MAX_ANNOUNCED_NOTICES = 64
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,7 @@ class _Pass:
         if (edited and self.status.phase == "Failed") or request != self.ledger.request:
             self.ledger.request = request
             self.ledger.notices = []
+            self.status.warnings = None
             retry.reset(self.ledger)
             deadline.reset(self.ledger, self.now)
             self.status.phase = None
@@ -177,6 +178,8 @@ class _Pass:
         if not ending or ("deletionTimestamp" in job["metadata"] and ending.kind != "success"):
             return
         self.ledger.settled = self.ledger.settled | {stage: self.ledger.settled.get(stage, 0) + 1}
+        if current and ending.report:
+            self._announce_last_notices(ending.report, job)
         if current and ending.kind == "success":
             assert ending.report
             self._record_success(stage, ending.report)
@@ -195,15 +198,34 @@ class _Pass:
     def _record_success(self, stage: Stage, report: Report) -> None:
         retry.clear_backoff(self.ledger)
         STAGES[stage].record_success(self.owner, report)
-        self._announce_notices(report)
         if stage == "check" and self._is_complete:
             self._enter("Succeeded", reasons.REUSED, "")
 
-    def _announce_notices(self, report: Report) -> None:
+    def _announce_notices(self, report: Report) -> int:
+        """Announces the warnings that are new, and returns how many there was no room for."""
+        left_out = 0
         for notice in report.notices:
-            if notice.reason not in self.ledger.notices and len(self.ledger.notices) < _MAX_ANNOUNCED_NOTICES:
-                self.ledger.notices = [*self.ledger.notices, notice.reason]
-                self.decision.events.append(Event("Warning", notice.reason, notice.message))
+            if (key := f"{notice.reason}-{digest(notice.message)[:8]}") in self.ledger.notices:
+                continue
+            if len(self.ledger.notices) < _MAX_ANNOUNCED_NOTICES:
+                self.ledger.notices = [*self.ledger.notices, key]
+                self._warn(notice)
+            else:
+                left_out += 1
+        return left_out
+
+    def _announce_last_notices(self, report: Report, job: Json) -> None:
+        """Announces an ended Job's warnings, and how many more its log has."""
+        left_out = report.unlisted + self._announce_notices(report)
+        for notice in more_warnings(left_out, f"the log of Job {job['metadata']['name']}"):
+            self._warn(notice)
+
+    def _warn(self, notice: Notice) -> None:
+        self.decision.events.append(Event("Warning", notice.reason, notice.message))
+        self.status.warn(notice)
+        # Each attempt may add a count of its own, and the status must stay small.
+        assert self.status.warnings
+        del self.status.warnings[2 * _MAX_ANNOUNCED_NOTICES :]
 
     def _retry_or_fail(self, stage: Stage, ending: attempt.Ending, from_step: int) -> None:
         if ending.reason:

@@ -3,6 +3,8 @@
 import logging
 import socket
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -10,7 +12,7 @@ import torch
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import FineTuneJob
 from lorakeet.operating import Resources
-from lorakeet.reports import EXIT_INTERRUPTED, Task, estimate_for, exports_of, success_message
+from lorakeet.reports import EXIT_INTERRUPTED, Stage, Task, estimate_for, exports_of, success_message
 from lorakeet.status import Status, utc_now
 from lorakeet_trainer.check import check
 from lorakeet_trainer.device import gpu_problem, has_gpu_build, usable_gpus
@@ -42,11 +44,22 @@ def on_this_machine(job: FineTuneJob) -> FineTuneJob:
     return job.model_copy(update={"spec": job.spec.model_copy(update={"resources": resources})})
 
 
-def check_job(job: FineTuneJob, status: Status, write: bool) -> None:
+@contextmanager
+def _stage(name: Stage, status: Status) -> Iterator[tuple[Reporter, Path]]:
+    """Gives a stage a reporter and a scratch folder. Its warnings go into the status however it ends."""
     reporter = Reporter()
+    try:
+        with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+            yield reporter, Path(scratch)
+    finally:
+        for notice in reporter.report.warnings(f"the log of the {name} stage"):
+            status.warn(notice)
+
+
+def check_job(job: FineTuneJob, status: Status, write: bool) -> None:
     status.enter("Checking", "Checking", "", utc_now())
-    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
-        check(job, reporter, Path(scratch), write)
+    with _stage("check", status) as (reporter, scratch):
+        check(job, reporter, scratch, write)
     reporter.report.record(status, job.metadata.name, job.spec.output.uri)
     assert reporter.report.footprint
     status.estimate = estimate_for(job.spec, reporter.report.footprint)
@@ -63,13 +76,12 @@ def train_job(job: FineTuneJob, status: Status, processes: int | None = None) ->
         message = f"this machine's GPU cannot be used: {problem}, or set resources.gpus to 0 to train on the CPU"
         raise Failure(Reason.INVALID_SPEC, message)
     processes = processes or max(job.spec.resources.gpu_count, 1)
-    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
-        reporter = Reporter()
+    with _stage("train", status) as (reporter, scratch):
         try:
             if processes == 1:
-                train(job.spec, status.run_id, World(), reporter, Path(scratch))
+                train(job.spec, status.run_id, World(), reporter, scratch)
             else:
-                _launch(Task(job=job, run_id=status.run_id), processes, reporter, Path(scratch))
+                _launch(Task(job=job, run_id=status.run_id), processes, reporter, scratch)
         finally:
             reporter.report.record(status, job.metadata.name, job.spec.output.uri)
     if status.adapter:
@@ -85,8 +97,8 @@ def export_job(job: FineTuneJob, status: Status) -> None:
     assert status.run_id
     if not (exported := exports_of(job.spec.output, status.run_id)):
         return
-    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
-        export(job.spec, status.run_id, Reporter(), Path(scratch))
+    with _stage("export", status) as (reporter, scratch):
+        export(job.spec, status.run_id, reporter, scratch)
     status.exported = exported
     status.enter("Succeeded", "Exported", success_message(status), utc_now())
 

@@ -22,7 +22,8 @@ _REPORT_SECONDS = 3
 
 def _log(report: Report) -> None:
     # It is one write to the stream that the rest of the log takes, so that nothing lands inside the line.
-    sys.stderr.write(f"{REPORT_PREFIX}{report.to_json()}\n")
+    # The operator reads a limited tail of the log, so the line is cut to fit as the outcome is.
+    sys.stderr.write(f"{REPORT_PREFIX}{report.to_termination_message()}\n")
 
 
 def run(stage: Stage, task: Task, scratch: Path, termination_log: Path) -> int:

@@ -1473,6 +1473,26 @@ spec:
                     type: array
                 type: object
                 description: What `output.merge` and `output.publish` have made of that adapter.
+              warnings:
+                items:
+                  description: A notice is something that the user should know although the job goes on. It becomes a warning
+                    Event.
+                  properties:
+                    reason:
+                      description: The kind of warning.
+                      pattern: ^[A-Z][A-Za-z]{0,40}$
+                      type: string
+                    message:
+                      description: The cause and the fix.
+                      maxLength: 1000
+                      type: string
+                  required:
+                  - reason
+                  - message
+                  type: object
+                type: array
+                description: The current request's warnings. One with the reason `MoreWarnings` counts those that only a log
+                  has.
               restarts:
                 description: 'How often a stage was started again, for any cause. Default: 0.'
                 type: integer
@@ -1722,7 +1742,7 @@ spec:
                     type: string
                     description: When the running training pods started.
                   notices:
-                    description: The reasons of the warnings that have been made Events.
+                    description: The reason and the message's hash of each warning that has been made an Event.
                     items:
                       type: string
                     type: array

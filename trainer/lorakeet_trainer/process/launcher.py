@@ -16,7 +16,7 @@ from pathlib import Path
 from threading import Thread
 from typing import IO
 
-from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, MAX_NOTICES, Report, Stage, Task
+from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, Report, Stage, Task
 from lorakeet.uris import CACHE_VARIABLE
 from lorakeet_trainer.process.reporter import safe
 from lorakeet_trainer.process.signals import on_stop
@@ -85,10 +85,12 @@ class Launcher:
 
     def report(self) -> Report:
         """Returns the first rank's report, with every rank's warnings."""
-        reports = self._reports()
-        notices = {notice.reason: notice for report in reversed(reports) for notice in report.notices}
-        reports[0].notices = list(notices.values())[:MAX_NOTICES]
-        return reports[0]
+        first, *others = self._reports()
+        for other in others:
+            first.unlisted += other.unlisted
+            for notice in other.notices:
+                first.warn(notice)
+        return first
 
     def _last_activity(self) -> float:
         """Returns when a worker last wrote anything: its report, or a download."""

@@ -3,15 +3,18 @@
 import logging
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lorakeet.errors import Failure
-from lorakeet.reports import MAX_NOTICES, Notice, Report
-from lorakeet.status import MAX_MESSAGE_LENGTH
+from lorakeet.reports import Report
+from lorakeet.status import MAX_MESSAGE_LENGTH, MAX_NOTICE_LENGTH, Notice
 from lorakeet_trainer.process.redaction import RedactingFormatter, printable, redact
 
 log = logging.getLogger(__name__)
+
+_MOST_LOGGED_FOR_A_REASON = 1000
 
 
 def log_to_stderr(prefix: str = "", level: int = logging.INFO) -> None:
@@ -30,6 +33,7 @@ class Reporter:
     def __init__(self, publish: Callable[[Report], None] = lambda _: None) -> None:
         self.report = Report()
         self._publish = publish
+        self._warned: defaultdict[str, set[str]] = defaultdict(set)
 
     def beat(self) -> None:
         """Says that work is going on. A pod's trainer that stays silent for too long is ended."""
@@ -59,11 +63,16 @@ class Reporter:
             thread.join()
 
     def notify(self, reason: str, message: str) -> None:
-        """Warns once for each reason."""
-        if len(self.report.notices) < MAX_NOTICES and all(notice.reason != reason for notice in self.report.notices):
-            log.warning("warning: %s", message)
-            self.report.notices.append(Notice(reason=reason, message=safe(message, 1000)))
-            self.beat()
+        """Logs and reports each distinct warning once. A repeat costs only a look-up, so every row may call this."""
+        warned = self._warned[reason]
+        if message in warned or len(warned) > _MOST_LOGGED_FOR_A_REASON:
+            return
+        warned.add(message)
+        if len(warned) > _MOST_LOGGED_FOR_A_REASON:
+            message = f"there are over {_MOST_LOGGED_FOR_A_REASON:,} {reason} warnings, and the rest are not shown"
+        log.warning("warning: %s", message)
+        self.report.warn(Notice(reason=reason, message=safe(message, MAX_NOTICE_LENGTH)))
+        self.beat()
 
     def fail(self, failure: Failure) -> None:
         self.report.failure = failure.reason

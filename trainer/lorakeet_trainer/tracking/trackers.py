@@ -80,6 +80,7 @@ class Trackers:
         self._grace = grace
         self._notify = notify
         self._seen = 0
+        self._failing: set[str] = set()
         self._skipped: MetricsRow | None = None  # The latest row is kept if it was skipped, as it may be the last.
         folder.mkdir()
         self._append(header.dump(exclude_unset=True))
@@ -110,7 +111,9 @@ class Trackers:
                 self._skipped = None
         self._seen = len(metrics)
         for name in self._senders:
-            if error := self._error(name):
+            # An error's text may differ at each try, and one warning is enough.
+            if name not in self._failing and (error := self._error(name)):
+                self._failing.add(name)
                 self._notify("TrackerUnavailable", f"cannot report to {name}, and training goes on: {error}")
 
     def _error(self, name: str) -> str:
