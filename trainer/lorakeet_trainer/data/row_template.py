@@ -6,11 +6,13 @@ from typing import Any
 import jinja2
 import jinja2.meta
 import jinja2.sandbox
+from jinja2 import nodes
 
 from lorakeet.base import Json
 from lorakeet.data import Template
 from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.sandbox import BoundedTemplate
 from lorakeet_trainer.data.values import folded
 
 WHOLE_ROW = "row"  # It reaches columns whose names are not identifiers, as in row["Customer question"].
@@ -37,41 +39,83 @@ def _printed(value: Any) -> Any:
     return _to_json(value) if isinstance(value, bool | dict | list) else value
 
 
-class RowTemplate:
-    """A row template holds the compiled parts of a `template`, and the names of the columns that they use."""
+def _named_in_row(tree: nodes.Template) -> set[str] | None:
+    """Returns the columns that are reached through `row`, or None where the row is used whole."""
+    uses = sum(name.name == WHOLE_ROW for name in tree.find_all(nodes.Name))
+    keys = [node.attr for node in tree.find_all(nodes.Getattr) if _is_row(node.node) and not hasattr(dict, node.attr)]
+    keys += [
+        node.arg.value
+        for node in tree.find_all(nodes.Getitem)
+        if _is_row(node.node) and isinstance(node.arg, nodes.Const)
+    ]
+    keys += [
+        call.args[0].value
+        for call in tree.find_all(nodes.Call)
+        if isinstance(call.node, nodes.Getattr) and call.node.attr == "get" and _is_row(call.node.node)
+        if call.args and isinstance(call.args[0], nodes.Const)
+    ]
+    return set(map(str, keys)) if len(keys) == uses else None
 
-    def __init__(self, template: Template) -> None:
+
+def _is_row(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Name) and node.name == WHOLE_ROW
+
+
+class RowJinja:
+    """This is one piece of Jinja over a row. `field` names it in errors."""
+
+    def __init__(self, source: str, field: str) -> None:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
         )
         environment.filters["tojson"] = _to_json
         environment.tests["none"] = lambda value: value is None or isinstance(value, _Null)
-        self._parts = {}
-        self.names = set()
-        for part, source in template.dump().items():
-            try:
-                names = jinja2.meta.find_undeclared_variables(environment.parse(source))
-                self._parts[part] = environment.from_string(source)
-            except jinja2.TemplateSyntaxError as error:
-                message = f"template.{part}, line {error.lineno}: {error.message}"
-                raise Failure(Reason.INVALID_SPEC, message) from None
+        try:
+            self._template = BoundedTemplate(environment, source, field)
+        except jinja2.TemplateSyntaxError as error:
+            raise Failure(Reason.INVALID_SPEC, f"{field}, line {error.lineno}: {error.message}") from None
+        self._field = field
+        self.variables = jinja2.meta.find_undeclared_variables(self._template.tree)
+        in_row = _named_in_row(self._template.tree)
+        self._whole_row = in_row is None
+        self.columns = {folded(name) for name in (self.variables - {WHOLE_ROW}) | (in_row or set())}
+
+    def reads(self, column: str) -> bool:
+        """Returns whether the column can have an effect on the text."""
+        name = folded(column)
+        return self._whole_row or name in self.columns or name == WHOLE_ROW in self.variables
+
+    def render(self, row: Json) -> str:
+        """Returns the text for one row, or raises BadRow."""
+        by_folded = {folded(column): value for column, value in row.items()}
+        variables = {name: by_folded[folded(name)] for name in self.variables if folded(name) in by_folded}
+        variables = {WHOLE_ROW: row} | {name: _Null() if v is None else v for name, v in (variables | row).items()}
+        try:
+            return self._template.render(variables)
+        except Failure:
+            raise
+        except jinja2.UndefinedError as error:
+            raise BadRow(f"{self._field}: {error}; the row has {', '.join(map(repr, row))}") from None
+        except Exception as error:  # The user's expressions can raise anything.
+            raise BadRow(f"{self._field}: {error}") from None
+
+
+class RowTemplate:
+    """A row template holds the compiled parts of a `template`, and the names of the columns that they use."""
+
+    def __init__(self, template: Template) -> None:
+        self._parts = {part: RowJinja(source, f"template.{part}") for part, source in template.dump().items()}
+        self.columns = {column for jinja in self._parts.values() for column in jinja.columns}
+        for part, jinja in self._parts.items():
             # One system prompt for all rows is usual. One prompt or answer for all is a slip, such as {question}.
-            if not names and part != "system":
+            if not jinja.variables and part != "system":
                 message = f"template.{part} uses no column, so all rows would be alike; write columns as {{{{ name }}}}"
                 raise Failure(Reason.INVALID_SPEC, message)
-            self.names |= names
+
+    def reads(self, column: str) -> bool:
+        """Returns whether any part uses the column."""
+        return any(jinja.reads(column) for jinja in self._parts.values())
 
     def render(self, row: Json) -> dict[str, str]:
         """Returns the text of each part for one row."""
-        by_folded = {folded(column): value for column, value in row.items()}
-        variables = {name: by_folded[folded(name)] for name in self.names if folded(name) in by_folded}
-        variables = {WHOLE_ROW: row} | {name: _Null() if v is None else v for name, v in (variables | row).items()}
-        rendered = {}
-        for part, template in self._parts.items():
-            try:
-                rendered[part] = template.render(variables)
-            except jinja2.UndefinedError as error:
-                raise BadRow(f"template.{part}: {error}; the row has {', '.join(map(repr, row))}") from None
-            except Exception as error:  # The user's expressions can raise anything.
-                raise BadRow(f"template.{part}: {error}") from None
-        return rendered
+        return {part: jinja.render(row) for part, jinja in self._parts.items()}

@@ -11,7 +11,7 @@ from lorakeet.data import Dataset
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.messages import read_messages, read_tools
 from lorakeet_trainer.data.parsed_row import ParsedRow
-from lorakeet_trainer.data.row_template import WHOLE_ROW, RowTemplate
+from lorakeet_trainer.data.row_template import RowTemplate
 from lorakeet_trainer.data.values import as_list, as_object, as_text, folded
 
 IGNORED = -100
@@ -61,8 +61,7 @@ class RowReader:
         """Returns whether a table with these column names would be usable."""
         if not self._template:
             return self.shape_of(names) is not None
-        wanted = {folded(name) for name in self._template.names - {WHOLE_ROW}}
-        return bool(wanted & set(map(folded, names)))
+        return bool(self._template.columns & set(map(folded, names)))
 
     def _recognise_afresh(self, names: tuple[str, ...]) -> tuple[str | None, dict[str, str]]:
         """Returns the shape, and for each field its column."""
