@@ -1,6 +1,9 @@
 """This module defines the failures that a user can act on."""
 
+from collections.abc import Iterable
 from enum import StrEnum
+
+from lorakeet.uris import hub_hint, without_query
 
 
 class Reason(StrEnum):
@@ -41,3 +44,10 @@ class Failure(Exception):
     def exit_code(self) -> int:
         """Returns the exit status: 2 for a wrong manifest or input, and 1 for anything else."""
         return 2 if self.reason in WRONG_INPUT else 1
+
+    def suggest_hub(self, uris: Iterable[str]) -> None:
+        """Adds the `hf://` form to the message, if it names one of these URIs and that looks like the Hub's."""
+        if self.reason in (Reason.MODEL_NOT_FOUND, Reason.INVALID_DATASET):
+            named = (uri for uri in uris if without_query(uri).rstrip("/") in self.message)
+            self.message += next(filter(None, map(hub_hint, named)), "")
+            self.args = (self.message,)

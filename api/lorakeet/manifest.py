@@ -1,33 +1,16 @@
 """This module reads a manifest as kubectl would, and explains what is wrong with it."""
 
 from pathlib import Path
-from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import KIND, FineTuneJob
+from lorakeet.uris import without_query
+from lorakeet.yaml_documents import read_documents
 
 MAX_MANIFEST_BYTES = 1 << 20
-
-
-class _Loader(yaml.SafeLoader):
-    """This loader refuses a repeated key, of which PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# Kubernetes has no dates in YAML: `revision: 2024-08-26` is text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def load_manifest(path: str | Path) -> FineTuneJob:
@@ -35,25 +18,17 @@ def load_manifest(path: str | Path) -> FineTuneJob:
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_MANIFEST_BYTES + 1)
-        if len(content) > MAX_MANIFEST_BYTES:
-            raise Failure(Reason.INVALID_SPEC, f"{path} is over the limit of 1 MiB for a manifest; is it a data file?")
-        documents = list(yaml.load_all(content, _Loader))
     except OSError as error:
         raise Failure(Reason.INVALID_SPEC, f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        # The error's own text is not used, because it quotes the line, which may be a Secret's.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; indent with spaces, not tabs" if "'\\t'" in (error.problem or "") else ""
-        raise Failure(Reason.INVALID_SPEC, f"{path}, line {line}: not valid YAML: {error.problem}{hint}") from None
-    except yaml.YAMLError:
-        raise Failure(Reason.INVALID_SPEC, f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except RecursionError:
-        raise Failure(Reason.INVALID_SPEC, f"{path} is nested too deeply to be a manifest") from None
+    if len(content) > MAX_MANIFEST_BYTES:
+        raise Failure(Reason.INVALID_SPEC, f"{path} is over the limit of 1 MiB for a manifest; is it a data file?")
+    documents = read_documents(content, str(path))
     jobs = [document for document in documents if isinstance(document, dict) and document.get("kind") == KIND]
     if len(jobs) != 1:
         raise Failure(Reason.INVALID_SPEC, f"{path} must hold one object with `kind: {KIND}`, and holds {len(jobs)}")
     if stray := jobs[0].keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
-        raise Failure(Reason.INVALID_SPEC, f"unknown field {min(map(str, stray))!r}; should it be indented under spec?")
+        field = without_query(min(map(str, stray)))
+        raise Failure(Reason.INVALID_SPEC, f"unknown field {field!r}; should it be indented under spec?")
     return parse_job(jobs[0])
 
 
@@ -70,6 +45,12 @@ def _explain(problem: ErrorDetails) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
         message += "; put it in quotes"
+    elif problem["type"] == "string_type" and isinstance(problem["input"], dict | list):
+        message += "; if the value is text that starts with a bracket or a brace, put it in quotes"
+    elif message.startswith("unknown field") and isinstance(problem["input"], dict):
+        # A slip in the YAML can make a key of a presigned address, or of the part of one after a comma.
+        for key in map(str, problem["input"]):
+            message = message.replace(repr(key), repr(without_query(key).partition("=")[0]))
     elif problem["type"] == "model_type":
         message = "Input should be a mapping of fields"
     elif path == "metadata.name" and problem["type"] == "string_pattern_mismatch":

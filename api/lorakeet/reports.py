@@ -9,7 +9,7 @@ import json
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from lorakeet.base import Model, as_quantity
 from lorakeet.errors import Reason
@@ -62,6 +62,8 @@ def success_message(status: Status) -> str:
 
 
 class Task(Model):
+    model_config = ConfigDict(hide_input_in_errors=True)  # A URI in it may be presigned.
+
     job: FineTuneJob
     run_id: str | None = None
 

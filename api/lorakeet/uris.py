@@ -3,6 +3,7 @@
 import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 from pydantic import AfterValidator, Field
 
@@ -16,6 +17,12 @@ REVISION_NEEDS_HUB = Rule(
     lambda source: not source.revision or source.uri.startswith("hf://"),
     "revision needs an hf:// uri",
 )
+_HUB_PAGE = re.compile(
+    r"(https?://)?(www\.)?(huggingface|hf)\.co/(datasets/)?+(?P<repo>[\w.-]+(/(?!(tree|blob|resolve)/)[\w.-]+)?)"
+    r"(/viewer(/.*)?|/(tree|blob)/(?P<revision>[^/]+)(?P<path>/.*)?)?"
+)
+_HUB_NAME = re.compile(r"(datasets/)?\w[\w.-]*(/[\w.-]+)?", re.ASCII)
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|xlsx|txt|md|gz|zst|bz2|xz|zip)$", re.IGNORECASE)
 
 
 def _uri_type(*schemes: str) -> tuple[Any, ...]:
@@ -29,7 +36,7 @@ def _uri_type(*schemes: str) -> tuple[Any, ...]:
 
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
-            raise ValueError(message)
+            raise ValueError(message + (hub_hint(value) if "hf" in schemes else ""))
         return value
 
     extra: dict[str, Any] = {"x-rule": {"pattern": pattern, "message": message}}
@@ -68,6 +75,49 @@ def join_uri(uri: str, *parts: str) -> str:
     return "/".join([uri.rstrip("/"), *parts])
 
 
+def split_query(uri: str) -> tuple[str, str]:
+    """Returns a URI without its query and fragment, and those two with their leading `?` or `#`.
+
+    Outside a web address both signs belong to names and globs, so there a query is only what starts as `?name=`.
+    """
+    web = re.match(r"\s*https?://", uri, re.IGNORECASE)
+    start = re.search(r"[?#]" if web else r"\?[\w.-]+=", uri)
+    return (uri[: start.start()], uri[start.start() :]) if start else (uri, "")
+
+
 def without_query(text: str) -> str:
-    """Drops the query of every web address in the text: in a presigned address it is the credential."""
-    return re.sub(r"(https?://[^\s?]+)\?[^\s'\"]*", r"\1", text)
+    """Returns a URI without its query and fragment: in a presigned address they are the credential.
+
+    Given a sentence that has web addresses inside it, it does what `without_queries_in` does.
+    """
+    is_sentence = not split_uri(text)[0] and re.search("https?://", text)
+    return without_queries_in(text) if is_sentence else split_query(text)[0]
+
+
+def without_queries_in(text: str) -> str:
+    """Drops the query of every web address in a text, where white space has to be taken as an address's end."""
+    return re.sub(r"""(https?://[^\s?]+)\?\S*?(?=['")>,]*(\s|$))""", r"\1", text, flags=re.IGNORECASE)
+
+
+def without_queries(document: Any) -> Any:
+    """Returns a copy of a spec's JSON in which no URI has a query."""
+    if isinstance(document, list):
+        return [without_queries(item) for item in document]
+    if isinstance(document, dict):
+        return {
+            key: without_query(value) if key in ("uri", "trackingUri") else without_queries(value)
+            for key, value in document.items()
+        }
+    return document
+
+
+def hub_hint(uri: str) -> str:
+    """Returns the end of an error's message, for a URI that looks like a name or a page on the Hub. Or it is empty."""
+    given = without_query(uri).rstrip("/")
+    if page := _HUB_PAGE.fullmatch(given):
+        fix = f"uri: hf://{page['repo']}{unquote(page['path'] or '')}"
+        revision = f" and `revision: {unquote(page['revision'])}`" if page["revision"] not in (None, "main") else ""
+        return f"; that is a page of the Hugging Face Hub, so write `{fix}`{revision}"
+    if _HUB_NAME.fullmatch(given) and not _DATA_FILE.search(given):
+        return f"; if {given} is a name on the Hugging Face Hub, write `uri: hf://{given}`"
+    return ""

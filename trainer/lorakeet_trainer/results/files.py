@@ -11,7 +11,7 @@ from lorakeet.base import Json
 from lorakeet.job import RECIPE_FIELDS, SECRET_REFS, Spec
 from lorakeet.reports import Notice
 from lorakeet.status import Progress, utc_now
-from lorakeet.uris import without_query
+from lorakeet.uris import without_queries
 from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.inputs import versions
 from lorakeet_trainer.model.run_config import RunConfig
@@ -103,9 +103,7 @@ def _write_generation_config(config: RunConfig, adapter: Path) -> None:
 
 def _recorded_spec(spec: Spec) -> Json:
     """Returns the spec with its defaults, and without what may hold a secret: `pod` and an address's query."""
-    recorded = spec.dump(exclude=SECRET_REFS | {"pod": True})
-    for dataset in [*recorded["datasets"], *recorded["evaluation"]["datasets"]]:
-        dataset["uri"] = without_query(dataset["uri"])
+    recorded = without_queries(spec.dump(exclude=SECRET_REFS | {"pod": True}))
     for unused, used in (("epochs", "maxSteps"), ("warmupRatio", "warmupSteps")):
         if used in recorded["training"]:
             del recorded["training"][unused]
