@@ -77,6 +77,9 @@ def main(argv: list[str] | None = None) -> int:
         from lorakeet_cli.watch import watch
 
         return watch(arguments)
+    from lorakeet_trainer.process.signals import hold_stops
+
+    hold_stops()
     from lorakeet_cli.stages import execute
 
     return execute(arguments)

@@ -1,9 +1,11 @@
 """This module resolves the paths in a manifest, which on the command line are relative to the manifest's folder."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from lorakeet import FineTuneJob
+from lorakeet import Failure, FineTuneJob
 from lorakeet.manifest import parse_job
 from lorakeet.uris import split_uri
 
@@ -20,3 +22,13 @@ def with_absolute_paths(job: FineTuneJob, folder: Path) -> FineTuneJob:
     document = job.dump(exclude_unset=True)
     resolve([section for name, section in document["spec"].items() if name not in ("pod", "helperPods")])
     return parse_job(document)
+
+
+@contextmanager
+def suggesting_hub(uris: list[str], folder: Path) -> Iterator[None]:
+    """Adds the `hf://` form to a failure about one of the URIs as they were written, unless it starts in the folder."""
+    try:
+        yield
+    except Failure as failure:
+        failure.suggest_hub(uri for uri in uris if not os.path.lexists(folder / uri.partition("/")[0]))
+        raise

@@ -17,10 +17,10 @@ from lorakeet import Failure, FineTuneJob, Reason, Status, load_manifest
 from lorakeet.reports import EXIT_INTERRUPTED, success_message
 from lorakeet.status import MAX_MESSAGE_LENGTH, utc_now
 from lorakeet.uris import join_uri, split_uri
-from lorakeet_cli.paths import with_absolute_paths
-from lorakeet_trainer.process.redaction import printable
+from lorakeet_cli.paths import suggesting_hub, with_absolute_paths
+from lorakeet_trainer.process.redaction import conceal_queries, conceal_query, printable
 from lorakeet_trainer.process.reporter import log_to_stderr, safe
-from lorakeet_trainer.process.signals import Interrupted, interrupt, on_stop
+from lorakeet_trainer.process.signals import Interrupted, exit_now, interruptible, on_stop
 from lorakeet_trainer.process.startup import import_libraries
 
 log = logging.getLogger(__name__)
@@ -28,20 +28,57 @@ log = logging.getLogger(__name__)
 
 def execute(arguments: Namespace) -> int:
     log_to_stderr()
-    if not all(map(find_spec, ("torch", "peft", "obstore"))):
-        print(
-            "error: this command needs the trainer's libraries; install Lorakeet with its [trainer] extra",
-            file=sys.stderr,
-        )
-        return 1
     status = Status(observed_generation=1)
     out = sys.stdout
-    # Only results go to standard output, whatever a library prints.
-    with redirect_stdout(sys.stderr), on_stop(interrupt):
-        code = _outcome(arguments, status, out)
-    if arguments.json and arguments.command != "preview":
-        print(json.dumps(status.dump()))
-    return code
+
+    def end(code: int) -> int:
+        if arguments.json and arguments.command != "preview":
+            print(json.dumps(status.dump()), file=out, flush=True)
+        return code
+
+    # An exception would not get safely through the libraries' imports, and there is nothing to clean up yet.
+    with on_stop(lambda: exit_now(end(_interrupted(status)))):
+        if not all(map(find_spec, ("torch", "peft", "obstore"))):
+            fix = "install Lorakeet with its [trainer] extra"
+            print(f"error: this command needs the trainer's libraries; {fix}", file=sys.stderr)
+            return 1
+        # Only results go to standard output, whatever a library prints.
+        with redirect_stdout(sys.stderr):
+            code = _outcome(arguments, status, out)
+    return end(code)
+
+
+def _interrupted(status: Status) -> int:
+    status.enter("Suspended", "Interrupted", "Stopped with nothing to save; run it again to go on", utc_now())
+    print("interrupted", file=sys.stderr)
+    return EXIT_INTERRUPTED
+
+
+def _load_libraries() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    import_libraries()
+
+
+def _init(arguments: Namespace, out: IO[str]) -> int:
+    for uri in (arguments.model, arguments.data, arguments.output or ""):
+        conceal_query(uri)
+    _load_libraries()
+    with interruptible(), suggesting_hub([arguments.data], Path.cwd()):
+        from lorakeet_cli.init import init
+
+        return init(arguments, out)
+
+
+def _with_manifest(arguments: Namespace, status: Status, out: IO[str]) -> int:
+    folder = arguments.file.absolute().parent
+    written = load_manifest(arguments.file)
+    conceal_queries(written.spec)
+    job = with_absolute_paths(written, folder)
+    _load_libraries()
+    command = {"run": _run, "check": _check, "preview": _preview, "chat": _chat}[arguments.command]
+    with interruptible(), suggesting_hub(written.spec.input_uris(), folder):
+        return command(job, arguments, status, out)
 
 
 def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
@@ -49,25 +86,9 @@ def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
     from lorakeet_trainer.storage.store import StoreUnavailable
 
     try:
-        file = arguments.file
-        job = None if arguments.command == "init" else with_absolute_paths(load_manifest(file), file.absolute().parent)
-        if not sys.stderr.isatty():
-            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        import_libraries()
-
-        if not job:
-            from lorakeet_cli.init import init
-
-            return init(arguments, out)
-        if arguments.command == "chat":
-            from lorakeet_cli.chat import chat
-
-            return chat(job, arguments, out)
-        return {"run": _run, "check": _check, "preview": _preview}[arguments.command](job, arguments, status, out)
+        return _init(arguments, out) if arguments.command == "init" else _with_manifest(arguments, status, out)
     except Interrupted:
-        status.enter("Suspended", "Interrupted", "Stopped with nothing to save; run it again to go on", utc_now())
-        print("interrupted", file=sys.stderr)
-        return EXIT_INTERRUPTED
+        return _interrupted(status)
     except BrokenPipeError:  # The reader has gone, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
         return 0
@@ -79,6 +100,12 @@ def _outcome(arguments: Namespace, status: Status, out: IO[str]) -> int:
         status.enter("Failed", reason, message, utc_now())
         print(f"error: {reason}: {message}", file=sys.stderr)
         return code
+
+
+def _chat(job: FineTuneJob, arguments: Namespace, _: Status, out: IO[str]) -> int:
+    from lorakeet_cli.chat import chat
+
+    return chat(job, arguments, out)
 
 
 def _check(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -> int:
@@ -129,7 +156,7 @@ def _run(job: FineTuneJob, arguments: Namespace, status: Status, out: IO[str]) -
             raise Failure(Reason.INVALID_SPEC, f"{message}; set resources.gpus to {present} to see what would fit")
         # There is no pod here whose request was sized for the stated card, so training goes by the real one.
         train_job(_with_resources(job, gpus=gpus, gpu_memory=None), status, arguments.processes)
-    if not status.adapter:
+    if not status.adapter or status.phase == "Suspended":
         print(status.ready and status.ready.message, file=sys.stderr)
         return EXIT_INTERRUPTED
     export_job(job, status)

@@ -79,12 +79,15 @@ def train_job(job: FineTuneJob, status: Status, processes: int | None = None) ->
     with _stage("train", status) as (reporter, scratch):
         try:
             if processes == 1:
-                train(job.spec, status.run_id, World(), reporter, scratch)
+                train(job.spec, status.run_id, world := World(), reporter, scratch)
+                stopped = world.seconds_since_stop() is not None
             else:
-                _launch(Task(job=job, run_id=status.run_id), processes, reporter, scratch)
+                stopped = _launch(Task(job=job, run_id=status.run_id), processes, reporter, scratch)
         finally:
             reporter.report.record(status, job.metadata.name, job.spec.output.uri)
-    if status.adapter:
+    if status.adapter and stopped and exports_of(job.spec.output, status.run_id):
+        status.enter("Suspended", "Interrupted", "Stored the adapter; run it again to export it", utc_now())
+    elif status.adapter:
         status.enter("Succeeded", "Trained", success_message(status), utc_now())
     else:
         step = status.checkpoint.step if status.checkpoint else 0
@@ -103,14 +106,17 @@ def export_job(job: FineTuneJob, status: Status) -> None:
     status.enter("Succeeded", "Exported", success_message(status), utc_now())
 
 
-def _launch(task: Task, processes: int, reporter: Reporter, scratch: Path) -> None:
+def _launch(task: Task, processes: int, reporter: Reporter, scratch: Path) -> bool:
+    """Trains in several processes, and returns whether they were asked to stop."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     threads = max(torch.get_num_threads() // processes, 1)
     environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": str(threads)}
-    code, report = Launcher("train", task, Layout(processes), scratch, environment).wait()
+    launcher = Launcher("train", task, Layout(processes), scratch, environment)
+    code, report = launcher.wait()
     reporter.report = report
     if report.failure:
         raise Failure(report.failure, report.message or "")
     if code not in (0, EXIT_INTERRUPTED):
         raise Crashed(report.message or f"a training process exited with {code}")
+    return launcher.asked_to_stop

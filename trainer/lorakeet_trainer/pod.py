@@ -1,5 +1,10 @@
 """The entry point of a job's pods: `python -m lorakeet_trainer.pod STAGE`."""
 
+from lorakeet_trainer.process.signals import exit_now, hold_stops, on_stop
+
+if __name__ == "__main__":
+    hold_stops()  # This comes first, because the imports below take a while.
+
 import logging
 import math
 import os
@@ -12,8 +17,9 @@ from typing import cast
 from lorakeet.base import quantity_value
 from lorakeet.reports import EXIT_INTERRUPTED, REPORT_PREFIX, TASK_VARIABLE, Report, Stage, Task
 from lorakeet_trainer.process.launcher import Launcher, Layout
+from lorakeet_trainer.process.redaction import conceal_queries
 from lorakeet_trainer.process.reporter import log_to_stderr
-from lorakeet_trainer.process.signals import exit_now, on_stop
+from lorakeet_trainer.process.watchdog import Watchdog
 
 log = logging.getLogger("lorakeet_trainer.pod")
 
@@ -28,6 +34,7 @@ def _log(report: Report) -> None:
 
 def run(stage: Stage, task: Task, scratch: Path, termination_log: Path) -> int:
     spec = task.job.spec
+    conceal_queries(spec)
     layout = Layout()
     environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if stage == "train":
@@ -49,7 +56,7 @@ def run(stage: Stage, task: Task, scratch: Path, termination_log: Path) -> int:
             _log(launcher.report())
 
     # The other stages work without a pause for any heartbeat, and their network calls have time-outs of their own.
-    code, report = launcher.wait(report_on_time, spec.runtime.stall_seconds if stage == "train" else None)
+    code, report = launcher.wait(report_on_time, Watchdog(spec, scratch) if stage == "train" else None)
     _log(report)
     if report.failure:
         log.error("%s: %s", report.failure, report.message)

@@ -10,16 +10,15 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
 from typing import IO
 
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, Report, Stage, Task
-from lorakeet.uris import CACHE_VARIABLE
 from lorakeet_trainer.process.reporter import safe
 from lorakeet_trainer.process.signals import on_stop
+from lorakeet_trainer.process.watchdog import Watchdog
 
 _TAIL_LINES = 12
 _SIBLING_SECONDS = 20  # In this time the others notice that one has gone, and the first saves.
@@ -36,6 +35,7 @@ class Launcher:
     def __init__(self, stage: Stage, task: Task, layout: Layout, scratch: Path, environment: dict[str, str]) -> None:
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._scratch = scratch
+        self.asked_to_stop = False
         (scratch / "task.json").write_text(task.model_dump_json(by_alias=True, exclude_unset=True), encoding="utf-8")
         command = [
             sys.executable,
@@ -70,6 +70,7 @@ class Launcher:
             sys.stderr.write(line + "\n")
 
     def _stop(self) -> None:
+        self.asked_to_stop = True
         for worker in self._workers:
             worker.terminate()
 
@@ -92,39 +93,24 @@ class Launcher:
                 first.warn(notice)
         return first
 
-    def _last_activity(self) -> float:
-        """Returns when a worker last wrote anything: its report, or a download."""
-        latest = 0.0
-        caches = (os.environ.get(name, self._scratch) for name in ("HF_HOME", "HF_HUB_CACHE", CACHE_VARIABLE))
-        for root in {self._scratch, *map(Path, caches)}:
-            for path in root.rglob("*"):
-                with suppress(OSError):
-                    latest = max(latest, path.stat().st_mtime)
-        return latest
-
-    def wait(self, tick: Callable[[], None] = lambda: None, stall_seconds: float | None = None) -> tuple[int, Report]:
+    def wait(self, tick: Callable[[], None] = lambda: None, watchdog: Watchdog | None = None) -> tuple[int, Report]:
         crashed_at = None
-        active_at = time.time()
-        stalled = False
+        stall = None
         with on_stop(self._stop):
             while None in (codes := [worker.poll() for worker in self._workers]):
                 if any(codes):
                     crashed_at = crashed_at or time.monotonic()
                     if time.monotonic() - crashed_at > _SIBLING_SECONDS:
                         self._kill()
-                if stall_seconds and time.time() - active_at > stall_seconds:
-                    active_at = max(active_at, self._last_activity())
-                    if stalled := time.time() - active_at > stall_seconds:
-                        self._kill()
+                if watchdog and (stall := stall or watchdog.stall(self.report)):
+                    self._kill()
                 tick()
                 time.sleep(0.1)
         for relay in self._relays:
             relay.join(2)
         report = self.report()
-        if stalled:
-            report.message = (
-                f"the trainer did nothing for {stall_seconds} seconds (runtime.stallSeconds), and was ended"
-            )
+        if stall:
+            report.message = stall
             return 1, report
         return self._verdict(report)
 

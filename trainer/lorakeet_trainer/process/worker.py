@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lorakeet.errors import Failure
 from lorakeet.reports import EXIT_INTERRUPTED, EXIT_PEER_LOST, Report, Task
+from lorakeet_trainer.process.redaction import conceal_queries
 from lorakeet_trainer.process.reporter import Reporter, log_to_stderr, safe
 from lorakeet_trainer.process.signals import exit_now
 from lorakeet_trainer.process.startup import import_libraries
@@ -85,9 +86,12 @@ def main() -> None:
     # Until the loop takes over, a stop simply kills: there is nothing to save, and Python's handlers would not run
     # while torch waits for another rank.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    task = Task.model_validate_json((scratch / "task.json").read_bytes())
+    conceal_queries(task.job.spec)
     try:
-        code = _run(stage, Task.model_validate_json((scratch / "task.json").read_bytes()), position, reporter, scratch)
+        code = _run(stage, task, position, reporter, scratch)
     except Failure as failure:
+        failure.suggest_hub(task.job.spec.input_uris())
         reporter.fail(failure)
         code = failure.exit_code
     except StoreUnavailable as error:

@@ -13,6 +13,7 @@ from pathlib import Path
 from accelerate import PartialState
 
 from lorakeet.base import Json
+from lorakeet_trainer.process.reporter import safe
 from lorakeet_trainer.tracking.clients import CLIENTS
 from lorakeet_trainer.tracking.trackers import LOG, Header, error_file
 
@@ -48,7 +49,7 @@ def _retry(action: Callable[[], None], log: Path, errors: Path) -> None:
         try:
             return action()
         except Exception as error:  # The clients raise errors of many kinds.
-            errors.write_text(f"{type(error).__name__}: {error}"[:4000], errors="replace")
+            errors.write_text(safe(f"{type(error).__name__}: {error}", 4000), errors="replace")
             if last_try:
                 os._exit(1)
         for _ in range(pause):

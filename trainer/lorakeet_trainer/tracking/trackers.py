@@ -21,6 +21,7 @@ from lorakeet.base import Json, Model
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.operating import Output, Tracking
+from lorakeet_trainer.process.watchdog import TRACKERS_FOLDER
 from lorakeet_trainer.storage.metrics import MetricsRow
 from lorakeet_trainer.storage.run_folder import RunFolder
 
@@ -157,7 +158,7 @@ def tracked(spec: Spec, recipe: Json, run: RunFolder, scratch: Path, notify: Not
         output=spec.output,
         parameters=_flattened(recipe),
     )
-    trackers = Trackers(header, scratch / "tracking", spec.pod.termination_grace_period_seconds, notify)
+    trackers = Trackers(header, scratch / TRACKERS_FOLDER, spec.pod.termination_grace_period_seconds, notify)
     try:
         yield trackers
     except Failure:
