@@ -1,4 +1,6 @@
 import io
+import os
+import signal
 
 import pytest
 
@@ -61,3 +63,33 @@ def test_errors_name_their_fix(project):
     assert "run it first" in refusal()
     project.run()
     assert "no finished run at" in refusal("--run", "job-00000000") and "shorten it" in refusal()
+
+
+def test_it_says_when_the_manifest_describes_another_run(project):
+    def warning(folder=project.folder):
+        ran = project.cli("chat", folder / "job.yaml", "-p", "red", "--max-tokens", 1)
+        assert ran.code == 0
+        return "".join(line for line in ran.log.splitlines() if "describes another run" in line)
+
+    run_id = project.run().status["runId"]
+    project.manifest(lora={"dropout": 0}, runtime={"microBatchTokens": 99})  # Neither changes the recipe.
+    assert not warning()
+    project.manifest(lora={"rank": 2}, data={"limit": 3})
+    assert run_id in (said := warning()) and "datasets[0].limit is 3 and was unset, lora.rank is 2 and was 4" in said
+
+    project.manifest()
+    (moved := project.folder / "moved").mkdir()
+    for name in ("job.yaml", "rows.jsonl", "out"):
+        (project.folder / name).rename(moved / name)
+    assert not warning(moved)
+    os.utime(moved / "rows.jsonl", (2**32, 2**32))
+    assert "rows.jsonl was written after the run" in warning(moved)
+
+
+def test_at_a_terminal_ctrl_c_ends_an_answer_and_sigterm_ends_the_chat(project, monkeypatch):
+    project.run(training={"maxSteps": 2})
+    stops = [signal.SIGINT, signal.SIGTERM, signal.SIGINT]
+    monkeypatch.setattr("sys.stdin", io.StringIO("red\n" * 3))
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("lorakeet_cli.chat.Conversation.answer", lambda *_: signal.raise_signal(stops.pop(0)))
+    assert project.cli("chat", project.folder / "job.yaml").code == 75 and len(stops) == 1
