@@ -60,9 +60,18 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# Kubernetes has no dates in YAML, and `=` means nothing to it: `revision: 2024-08-26` is text.
-_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor(f"{_TAG}value", _Loader.construct_yaml_str)
+def _text(loader: _Loader, node: yaml.ScalarNode) -> str:
+    return loader.construct_yaml_str(node)
+
+
+def _decoded(loader: _Loader, node: yaml.ScalarNode) -> str:
+    return loader.construct_yaml_binary(node).decode(errors="replace")
+
+
+# A manifest becomes JSON, which has no dates and no bytes: `revision: 2024-08-26` is text, and so is `=`.
+_Loader.add_constructor(f"{_TAG}timestamp", _text)
+_Loader.add_constructor(f"{_TAG}value", _text)
+_Loader.add_constructor(f"{_TAG}binary", _decoded)
 
 
 def _measure(node: yaml.Node, known: dict[yaml.Node, tuple[int, int] | None], depth: int) -> tuple[int, int]:

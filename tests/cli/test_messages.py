@@ -88,6 +88,7 @@ def test_tags_and_aliases_that_make_sense_are_read(load):
     assert load("batchSize", "!!int '4'").training.batch_size == 4
     assert load("batchSize", "&n 4\n    <<: {maxSteps: *n}").training.max_steps == 4
     assert load("prompt", "=").datasets[0].template.prompt == "="
+    assert load("prompt", "a\n  pod: {affinity: {a: !!binary /0E=}}").dump()["pod"]["affinity"] == {"a": "\ufffdA"}
 
 
 TAGS = "int float bool null str binary timestamp seq map set omap pairs merge value"

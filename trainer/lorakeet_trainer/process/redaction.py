@@ -35,7 +35,7 @@ def conceal_query(uri: str) -> None:
 def conceal_queries(spec: Spec) -> None:
     """Conceals the query of each of a job's URIs. A process calls this as soon as it has the job."""
     server = spec.tracking.mlflow.tracking_uri if spec.tracking.mlflow else None
-    targets = [target.uri for target in (spec.output, *spec.output.publish)]
+    targets = [spec.output.uri, *(target.uri for target in spec.output.publish)]
     for uri in (*spec.input_uris(), *targets, server or os.environ.get("MLFLOW_TRACKING_URI", "")):
         conceal_query(uri)
 
