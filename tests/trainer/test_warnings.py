@@ -1,5 +1,9 @@
 """No warning is lost in silence between the code that raises it and the user."""
 
+import json
+
+from lorakeet.status import Notice, Status, utc_now
+from lorakeet_cli.main import main
 from lorakeet_trainer.process.reporter import Reporter
 from tests.support.project import jsonl
 
@@ -29,3 +33,19 @@ def test_two_data_sets_warn_for_the_same_reason(project):
     ran = project.check(datasets=[{"uri": "answer.jsonl"}, {"uri": "response.jsonl"}])
     first, second = (warning["message"] for warning in ran.status["warnings"] if warning["reason"] == "ColumnIgnored")
     assert "'answer'" in first and "'response'" in second and first in ran.log and second in ran.log
+
+
+def test_watch_prints_each_warning_once(tmp_path, monkeypatch, capsys):
+    """A stand-in for kubectl answers with a running job, and then with the same job finished."""
+    status = Status(observed_generation=1)
+    for phase in ("Running", "Succeeded"):
+        status.warn(Notice(reason="ColumnIgnored", message=f"seen while {phase}"))
+        status.enter(phase, phase, "", utc_now())
+        (tmp_path / phase).write_text(json.dumps({"metadata": {"generation": 1}, "status": status.dump()}))
+    (tmp_path / "kubectl").write_text(f"#!/bin/sh\ncd '{tmp_path}' && cat Running && cp Succeeded Running\n")
+    (tmp_path / "kubectl").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr("lorakeet_cli.watch._POLL_SECONDS", 0)
+    assert main(["watch", "job"]) == 0
+    warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    assert warnings == ["warning: seen while Running", "warning: seen while Succeeded"]
