@@ -5,23 +5,35 @@ from typing import Annotated, Literal
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
-from lorakeet.base import Count, Name, Number, Rule, SpecModel
-from lorakeet.uris import REVISION_NEEDS_HUB, DataUri, SecretRef
+from lorakeet.base import Count, Json, Name, Number, Rule, SpecModel, exclusive
+from lorakeet.recipe import Pretrained
+from lorakeet.uris import REVISION_NEEDS_HUB, DataUri, ModelUri, SecretRef
 
 Jinja = Annotated[str, Field(min_length=1, max_length=65536)]
 Token = Annotated[str, Field(min_length=1, max_length=256)]
 Format = Literal["jsonl", "json", "csv", "parquet", "arrow", "xlsx", "text", "document"]
 
 
+class TemplateSource(Pretrained):
+    uri: ModelUri
+    """A Hub repository or a folder with a tokenizer's or a processor's chat template. It needs no weights."""
+
+
 class Tokenizer(SpecModel):
     add_tokens: list[Token] = Field(default=[], max_length=4096)
-    """Ordinary tokens to add. Their embedding rows are trained and shipped with the adapter."""
+    """Ordinary tokens to add, or known ones to teach. Their embedding rows are trained and shipped."""
     pad_token: Token | None = None
     """The pad token of the shipped tokenizer; added when unknown."""
     eos_token: Token | None = None
     """The token that ends an answer; added when unknown, and written to the generation config."""
     chat_template: Jinja | None = None
     """A Jinja chat template to use and ship instead of the model's."""
+    chat_template_from: TemplateSource | None = None
+    """Another model, whose chat template to use and ship instead."""
+    chat_template_args: Json = Field(default={})
+    """Variables for the chat template, such as `enable_thinking`. A row's `chat_template_kwargs` wins."""
+
+    rules = (exclusive("chat_template", "chat_template_from"),)
 
 
 class Columns(SpecModel):

@@ -22,6 +22,7 @@ _REF = {"secret_ref"}
 # These references to Secrets stand among the recipe's fields, and are no part of the recipe.
 SECRET_REFS: Json = {
     "model": _REF,
+    "tokenizer": {"chat_template_from": _REF},
     "lora": {"init_from": _REF},
     "datasets": {"__all__": _REF},
     "evaluation": {"datasets": {"__all__": _REF}},
@@ -71,8 +72,9 @@ class Spec(SpecModel):
         return self.dump(include=RECIPE_FIELDS, exclude=SECRET_REFS, exclude_defaults=True)
 
     def inputs(self) -> list[Pretrained | Dataset]:
-        """Returns the model, the adapter to continue from, and the data sets."""
-        sources = [self.model, self.lora.init_from, *self.datasets, *self.evaluation.datasets]
+        """Returns the model, the adapter to continue from, the chat template's source, and the data sets."""
+        models = [self.model, self.lora.init_from, self.tokenizer.chat_template_from]
+        sources = [*models, *self.datasets, *self.evaluation.datasets]
         return [source for source in sources if isinstance(source, Pretrained | Dataset)]
 
     def input_uris(self) -> list[str]:

@@ -7,7 +7,6 @@ from lorakeet.base import Json, as_quantity, digest
 from lorakeet.job import Spec
 from lorakeet.memory import MERGED_SHARD_BYTES
 from lorakeet.planning import resolved
-from lorakeet.recipe import Pretrained
 from lorakeet.reports import Report, Stage
 from lorakeet.status import Phase
 from lorakeet_operator import mounts
@@ -73,8 +72,8 @@ def _check_access(spec: Spec) -> Access:
 
 
 def _training_access(spec: Spec) -> Access:
-    # Training reads stored tokens, so it gets neither the data's claims nor its Secrets.
-    return Access(writes=[spec.output], reads=[source for source in spec.inputs() if isinstance(source, Pretrained)])
+    # Training reads the tokens and the chat template that the check stored, so it gets no claim or Secret of theirs.
+    return Access(writes=[spec.output], reads=[source for source in (spec.model, spec.lora.init_from) if source])
 
 
 def _export_access(spec: Spec) -> Access:

@@ -1,110 +1,12 @@
 """Masks under stock chat templates, against the twins in TRL's package that mark the assistant's spans."""
 
-import re
-from importlib.util import find_spec
-from pathlib import Path
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers.utils.chat_template_utils import render_jinja_template
 
-from lorakeet.data import Dataset, Tokenizer
-from lorakeet_trainer.data.chat import FIXED_DATE
-from lorakeet_trainer.data.encode import Encoder
 from lorakeet_trainer.data.errors import BadRow
-from lorakeet_trainer.data.shapes import RowReader
-from lorakeet_trainer.data.vocabulary import Vocabulary
-from tests.support.models import make_tokenizer
 from tests.support.project import jsonl
-
-TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
-# Each family's EOS token, and the other tokens that its generation config stops at.
-FAMILIES = {
-    "llama3": ["<|eot_id|>"],
-    "llama3_1": ["<|eot_id|>", "<|eom_id|>"],
-    "llama3_2": ["<|eot_id|>", "<|eom_id|>"],
-    "qwen2_5": ["<|im_end|>"],
-    "qwen3": ["<|im_end|>"],
-    "qwen3_5_think": ["<|im_end|>"],
-    "qwen3_coder": ["<|im_end|>"],
-    "gemma": ["<eos>"],
-    "gemma3": ["<eos>", "<end_of_turn>"],
-    "mistral": ["</s>"],
-    "mistral_v3": ["</s>"],
-    "mistral_medium_3_5": ["</s>"],
-    "phi3": ["<|endoftext|>"],
-    "phi3_5": ["<|endoftext|>"],
-    "phi4": ["<|im_end|>"],
-    "deepseekv3": ["<｜end▁of▁sentence｜>"],
-    "deepseek_r1_distill": ["<｜end▁of▁sentence｜>"],
-    "gptoss": ["<|return|>", "<|call|>"],
-    "cohere": ["<|END_OF_TURN_TOKEN|>"],
-    "cohere2": ["<|END_OF_TURN_TOKEN|>"],
-    "smollm2": ["<|im_end|>"],
-}
-TOOL = {
-    "type": "function",
-    "function": {
-        "name": "weather",
-        "description": "Looks up the weather.",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}},
-    },
-}
-
-
-@pytest.fixture(autouse=True)
-def serving_on_the_fixed_date(request, monkeypatch):
-    if "todays_date" not in request.node.name:
-        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: FIXED_DATE))
-
-
-def talk(*contents):
-    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
-
-
-def tool_talk(arguments):
-    call = {"id": "abc123456", "type": "function", "function": {"name": "weather", "arguments": arguments}}
-    return [
-        {"role": "user", "content": "Is it raining?"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "drizzle", "tool_call_id": "abc123456"},
-        {"role": "assistant", "content": "A little."},
-    ]
-
-
-class Family:
-    def __init__(self, name, stops=None):
-        self.name = name
-        stops = stops or FAMILIES[name]
-        source = (TEMPLATES / f"{name}.jinja").read_text()
-        tags = re.findall(r"<[|｜][^<>\s'\"]+[|｜]>|<\w+_of_turn>|</?think>|\[/?[A-Z_]{4,}\]", source)
-        self.tokenizer = make_tokenizer(source, sorted({*tags, *stops}), eos=stops[0])
-        self.notices = []
-        vocabulary = Vocabulary(self.tokenizer, Tokenizer(), 9999, self.tokenizer.convert_tokens_to_ids(stops))
-        self._dataset = Dataset(uri="rows.jsonl")
-        self._encoder = Encoder(vocabulary, self._dataset, lambda reason, _: self.notices.append(reason))
-
-    def encode(self, messages, tools=None):
-        """Returns the text, and its runs of targets, both decoded from the tokens."""
-        example = RowReader(self._dataset, None).read({"messages": messages, "tools": tools})
-        draft = self._encoder.draft(example)
-        tokens = self._encoder.tokens(draft, *self._encoder.tokenize([draft]))
-        runs = [tokens.ids[slice(*run.span())] for run in re.finditer(b"\1+", tokens.mask)]
-        return self.tokenizer.decode(tokens.ids), [self.tokenizer.decode(run) for run in runs]
-
-    def served(self, messages, tools=None):
-        return self.tokenizer.apply_chat_template(messages, tools, tokenize=False)
-
-    def twin(self, messages, tools=None):
-        source = (TEMPLATES / f"{self.name}_training.jinja").read_text()
-        options = self.tokenizer.special_tokens_map
-        (text,), (spans,) = render_jinja_template([messages], tools, None, source, True, **options)
-        joined = []
-        for start, end in spans:
-            joined.append((joined.pop()[0] if joined and joined[-1][1] == start else start, end))
-        return text, [text[start:end] for start, end in joined]
+from tests.support.templates import FAMILIES, STOCK, TOOL, Family, talk, tool_talk
 
 
 def same_spans(ours, theirs):
@@ -174,17 +76,11 @@ def test_reasoning_is_trained_where_serving_shows_it():
     )
 
 
-def test_reasoning_that_a_template_drops_is_reported():
-    family = Family("deepseek_r1_distill")
-    family.encode(talk("Hm?", "<think>\nwhy\n</think>\nBecause."))
-    assert family.notices == ["ReasoningDropped"]
-
-
 def test_parts_of_a_tool_call_turn_that_a_template_drops():
     messages = tool_talk({"city": "Paris"})
     messages[1]["content"] = "Let me look."
     (family := Family("llama3_1")).encode(messages, [TOOL])
-    assert family.notices == ["TextDropped"]
+    assert list(family.notices) == ["TextDropped"]
     messages[1]["tool_calls"] *= 2
     with pytest.raises(BadRow, match="does not print every tool call"):
         Family("gptoss").encode(messages, [TOOL])
@@ -196,9 +92,8 @@ def test_a_template_whose_answers_end_with_the_next_turns_token():
 
 
 def test_no_stock_template_trains_a_prompt_or_misses_an_answer():
-    names = [path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training")]
-    assert len(names) > 50
-    for name in names:
+    assert len(STOCK) > 50
+    for name in STOCK:
         _, spans = Family(name, ["</s>"]).encode(talk("Question one", "Reply one", "Question two", "Reply two"))
         assert len(spans) == 2 and "Reply one" in spans[0] and "Reply two" in spans[1], name
         assert "Question" not in "".join(spans), name

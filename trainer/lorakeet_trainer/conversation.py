@@ -53,6 +53,7 @@ class Conversation:
         inputs = open_inputs(spec, scratch, result.inputs.get("modelCommit"))
         if inputs.source.fingerprint() != result.inputs["model"]:
             raise Failure(Reason.MODEL_NOT_FOUND, f"{run.run_id} was trained on another model than {spec.model.uri}")
+        inputs.pin(result.inputs)
         inputs.source.fetch(inputs.source.weight_files())
         adapter = run.fetch_adapter(scratch)
         self._tokenizer = inputs.vocabulary.tokenizer
@@ -64,7 +65,7 @@ class Conversation:
         self._encoder = Encoder(inputs.vocabulary, dataset, lambda *_: None)
         self._marker = first.response_marker
         self._kind: Any = result.training.row_kind or ("text" if first.response_marker else "pair")
-        wrapped = self._tokenizer.chat_template and first.chat != "never" and self._kind != "text"
+        wrapped = inputs.vocabulary.templates and first.chat != "never" and self._kind != "text"
         self._remembers = self._kind == "conversation" or wrapped
         # A template's columns cannot be told from one typed line, so the caller shows it.
         self.prompt_template = first.template and (first.template.prompt or first.template.text)
@@ -84,19 +85,16 @@ class Conversation:
         self._messages = list(self._opening)
 
     def prompt_ids(self, text: str) -> list[int]:
-        """Returns the tokens that would come before the answer in a training example."""
+        """Returns the tokens from which the model answers, in the form that it was trained on."""
         if self._kind == "text":
             example = ParsedRow("text", text=f"{text}{self._marker}x" if self._marker else text)
         else:
             turns = [{"role": "user", "content": text}, {"role": "assistant", "content": "x"}]
             example = ParsedRow("pair" if self._kind == "tokens" else self._kind, self._messages + turns)
         try:
-            draft = self._encoder.draft(example)
+            draft = self._encoder.prompt(example)
         except BadRow as error:
             raise Failure(Reason.INVALID_DATASET, str(error)) from None
-        if self._kind != "text" or self._marker:
-            draft.text = draft.text[: draft.spans[-1][0]].rstrip(" ")  # A space belongs to the answer's first token.
-        draft.spans = []
         return self._encoder.tokens(draft, self._encoder.tokenize([draft])[0]).ids
 
     def answer(self, text: str, most_tokens: int, temperature: float, show: Callable[[str], object]) -> None:

@@ -117,7 +117,7 @@ spec:
               tokenizer:
                 properties:
                   addTokens:
-                    description: Ordinary tokens to add. Their embedding rows are trained and shipped with the adapter.
+                    description: Ordinary tokens to add, or known ones to teach. Their embedding rows are trained and shipped.
                     items:
                       maxLength: 256
                       minLength: 1
@@ -139,8 +139,48 @@ spec:
                     minLength: 1
                     type: string
                     description: A Jinja chat template to use and ship instead of the model's.
+                  chatTemplateFrom:
+                    properties:
+                      uri:
+                        description: A Hub repository or a folder with a tokenizer's or a processor's chat template. It needs
+                          no weights.
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                        pattern: ^((hf|s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                      revision:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The branch, tag or commit of a Hub repository.
+                      secretRef:
+                        properties:
+                          name:
+                            description: A Secret in the job's namespace.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                        required:
+                        - name
+                        type: object
+                        description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
+                    required:
+                    - uri
+                    type: object
+                    description: Another model, whose chat template to use and ship instead.
+                    x-kubernetes-validations:
+                    - rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
+                      message: revision needs an hf:// uri
+                  chatTemplateArgs:
+                    description: Variables for the chat template, such as `enable_thinking`. A row's `chat_template_kwargs`
+                      wins.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 type: object
                 description: Changes to the model's tokenizer.
+                x-kubernetes-validations:
+                - rule: '!(has(self.chatTemplate) && has(self.chatTemplateFrom))'
+                  message: set chatTemplate or chatTemplateFrom, not both
               datasets:
                 description: The training data, shuffled together.
                 items:

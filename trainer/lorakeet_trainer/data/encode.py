@@ -2,15 +2,16 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from tokenizers import Encoding
 
 from lorakeet.base import Json
 from lorakeet.data import Dataset
-from lorakeet_trainer.data.chat import Turn
+from lorakeet_trainer.data.chat import ChatFormat
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.omissions import Omissions
 from lorakeet_trainer.data.parsed_row import ParsedRow
 from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE
 from lorakeet_trainer.data.vocabulary import Vocabulary
@@ -43,6 +44,7 @@ class Encoder:
         self._vocabulary = vocabulary
         self._dataset = dataset
         self._notify = notify
+        self._omissions = Omissions(notify)
         self._caps = {"user": dataset.max_prompt_length, "assistant": dataset.max_completion_length}
 
     def draft(self, row: ParsedRow) -> Draft:
@@ -59,9 +61,21 @@ class Encoder:
             _check_characters(text)
         draft = self._text(row) if row.kind == "text" else self._messages(row)
         _check_characters(draft.text)
+        self._check_embedded(draft)
         if self._dataset.train_on == "all" and draft.spans:
             draft.spans = [(0, len(draft.text))]
         return draft
+
+    def prompt(self, row: ParsedRow) -> Draft:
+        """Renders what comes before a row's last answer. Under a chat template, that is the prompt of a server."""
+        draft = self.draft(row)
+        if row.kind != "text" and self._wraps(row):
+            draft.text = self._vocabulary.chat(row.tools, row.template_args).prompt(row.messages[:-1], row.tools)
+        elif row.kind != "text" or self._dataset.response_marker:
+            draft.text = draft.text[: draft.spans[-1][0]]
+        else:
+            return replace(draft, spans=[])
+        return replace(draft, text=draft.text.rstrip(" "), spans=[])  # A space belongs to the answer's first token.
 
     def tokenize(self, drafts: list[Draft]) -> list[Encoding]:
         """Runs the tokenizer on a batch of drafts."""
@@ -108,12 +122,27 @@ class Encoder:
 
     def _check_ids(self, row: ParsedRow) -> None:
         self._require_parts("rows of token ids", has_response=row.trained is not None)
+        self._refuse_spare(self._vocabulary.spare_in("", row.ids))
         size = self._vocabulary.size
         if row.ids and not 0 <= min(row.ids) <= max(row.ids) < size:
             stray = next(token for token in row.ids if not 0 <= token < size)
             raise BadRow(
                 f"the token id {stray} is outside the model's {size} tokens; tokenize with this model's tokenizer"
             )
+
+    def _check_embedded(self, draft: Draft) -> None:
+        """Refuses a text with a token that the tokenizer knows and the model does not."""
+        vocabulary = self._vocabulary
+        ends = [vocabulary.bos_id] * draft.bos + [vocabulary.eos_id] * draft.eos
+        self._refuse_spare(vocabulary.spare_in(draft.text, ends))
+
+    def _refuse_spare(self, token_id: int | None) -> None:
+        if token_id is not None:
+            token = self._vocabulary.backend.id_to_token(token_id)
+            cause = (
+                f"the token {token!r} has the id {token_id}, past the model's {self._vocabulary.embedded} embeddings"
+            )
+            raise BadRow(f"{cause}; add it to tokenizer.addTokens to train one, or use this model's own tokenizer")
 
     def _require_parts(self, rows: str, has_response: bool = False) -> None:
         """Refuses settings that need a prompt and a response, for rows that have no such parts."""
@@ -151,66 +180,59 @@ class Encoder:
         shortened = (kept_prompt, kept) != (prompt, answer)
         return Draft(row, lead + kept, spans, self._vocabulary.adds_bos, eos=kept == answer, shortened=shortened)
 
+    def _wraps(self, row: ParsedRow) -> bool:
+        """Returns whether a row's messages go through the chat template."""
+        wanted = self._dataset.chat == "always" or (self._dataset.chat == "auto" and self._vocabulary.templates)
+        return bool(row.kind == "conversation" or row.tools or wanted)
+
     def _messages(self, row: ParsedRow) -> Draft:
         if row.kind != "conversation" and not row.messages[-2]["content"].strip():
             self._notify("EmptyPrompts", "some rows have an empty prompt; check that `columns` names the right one")
-        mode = self._dataset.chat
-        has_template = bool(self._vocabulary.tokenizer.chat_template)
-        if row.kind == "conversation" or row.tools or mode == "always" or (mode == "auto" and has_template):
-            if not has_template:
-                raise BadRow("the model has no chat template; use its instruct version, or set tokenizer.chatTemplate")
-            if row.kind == "pair" and self._vocabulary.chat.opens_answer(row.messages[-2]["content"]):
+        if self._wraps(row):
+            if not self._vocabulary.templates:
+                fix = "use its instruct version, or set tokenizer.chatTemplate or chatTemplateFrom"
+                raise BadRow(f"the model has no chat template; {fix}")
+            chat = self._vocabulary.chat(row.tools, row.template_args)
+            self._omissions.unread(self._vocabulary.unread_args(row), "the chat template takes no such argument")
+            if row.kind == "pair" and chat.opens_answer(row.messages[-2]["content"]):
                 self._notify(
                     "AlreadyFormatted",
                     "prompts are in the chat format already and get wrapped again; set `chat: never`",
                 )
-            return self._chat(row)
+            return self._chat(row, chat)
+        self._omissions.unread([*self._vocabulary.template_args, *row.template_args], "no chat template is applied")
+        self._omissions.unwrapped(row.messages)
         *system, prompt, answer = (message["content"] for message in row.messages)
         before = f"{system[0]}\n\n" if system else ""
         if row.kind == "instruction":
             return self._plain(row, prompt, answer, f"{before}### Instruction:\n", "\n\n### Response:\n")
         return self._plain(row, prompt, answer, before, "")
 
-    def _chat(self, row: ParsedRow) -> Draft:
+    def _chat(self, row: ParsedRow, chat: ChatFormat) -> Draft:
         messages: list[Json] = []
         cut = set()
         for index, message in enumerate(row.messages):
             content = self._vocabulary.without_bos(message["content"])
             if message["role"] == "assistant":
-                content = self._vocabulary.without_eos(content, *self._vocabulary.chat.end_tokens)
+                content = self._vocabulary.without_eos(content, *chat.end_tokens)
             kept = content if "tool_calls" in message else self._head(content, message["role"])
             if kept != content:
                 cut.add(index)
             messages.append(message | {"content": kept})
         if not any(message["role"] == "assistant" for message in messages):
             raise BadRow("the conversation has no assistant turn, so there is nothing to learn")
-        text, turns = self._vocabulary.chat.render(messages, row.tools)
-        self._warn_of_dropped_parts(messages, row.tools, text, turns)
+        text, turns = chat.render(messages, row.tools)
         turns = [turn for turn in turns if messages[turn.index].get("weight") != 0]
         if self._dataset.train_on == "lastResponse":
             last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
             turns = [turn for turn in turns if turn.index == last]
+        self._omissions.check(chat, messages, row.tools, text, turns)
         # An answer that was cut has not ended, so its end token is not a target.
         spans = [(turn.start, turn.content_end if turn.index in cut else turn.end) for turn in turns]
+        spans = sorted(spans + [turn.late for turn in turns if turn.late])
         if turns and turns[-1].index in cut:
             text = text[: turns[-1].content_end]
         return Draft(row, text, spans, shortened=bool(cut))
-
-    def _warn_of_dropped_parts(
-        self, messages: list[Json], tools: list[Json] | None, text: str, turns: list[Turn]
-    ) -> None:
-        for turn in turns:
-            said = messages[turn.index]["content"].rpartition("</think>")[2].strip()
-            if "tool_calls" in messages[turn.index] and said not in text[turn.start : turn.end]:
-                self._notify("TextDropped", "under this chat template, the text beside a tool call is not trained")
-        last = messages[-1]
-        inline, closed, _ = last["content"].partition("</think>")
-        reasoning = last.get("reasoning") or (inline.rpartition("<think>")[2] if closed else "")
-        if reasoning.strip() not in text:
-            message = "the chat template leaves the answers' reasoning out, so it is not trained; to keep it, set"
-            self._notify("ReasoningDropped", f"{message} tokenizer.chatTemplate")
-        if tools and "tools" not in str(self._vocabulary.tokenizer.chat_template):
-            self._notify("ToolsDropped", "the chat template does not print tool definitions, so the model sees none")
 
 
 def _check_characters(text: str) -> None:

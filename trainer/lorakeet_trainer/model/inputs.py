@@ -1,6 +1,7 @@
 """Opens what a job starts from: the model's configuration and its tokenizer. No weights are read."""
 
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,20 @@ from typing import Any
 import transformers
 
 from lorakeet.base import Json
+from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.version import __version__
-from lorakeet_trainer.data.vocabulary import Vocabulary, load_tokenizer, model_stop_ids
+from lorakeet_trainer.data.chat_template import Templates, read_templates
+from lorakeet_trainer.data.tokenizer_files import load_tokenizer, save_tokenizer
+from lorakeet_trainer.data.vocabulary import Vocabulary, model_stop_ids
+from lorakeet_trainer.model.lora import trained_whole
 from lorakeet_trainer.model.skeleton import build_skeleton, load_config, max_positions
 from lorakeet_trainer.storage.source import Source
 
 
 @dataclass(frozen=True)
 class Inputs:
+    spec: Spec
     source: Source
     config: Any
     skeleton: Any
@@ -25,7 +31,26 @@ class Inputs:
 
     def identity(self) -> Json:
         """Returns what a run's id covers of the model and the tokenizer, beyond the recipe and the tokens."""
-        return {"model": self.source.fingerprint()}
+        identity: Json = {"model": self.source.fingerprint()}
+        if self.spec.tokenizer.chat_template_from:
+            identity["chatTemplates"] = self.vocabulary.templates
+        if (retrained := self.vocabulary.retrained_ids()) and not self._trains_all_rows():
+            identity["retrainedTokens"] = retrained
+        return identity
+
+    def _trains_all_rows(self) -> bool:
+        whole = {self.skeleton.get_submodule(name) for name in trained_whole(self.skeleton, self.spec.lora)}
+        return whole >= {self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()}
+
+    def pin(self, identity: Json) -> None:
+        """Takes the text of `chatTemplateFrom` from a run's identity, so that its source is not read again."""
+        if "chatTemplates" in identity:
+            self.vocabulary.templates = identity["chatTemplates"]
+
+    def save_tokenizer(self, identity: Json, folder: Path) -> None:
+        """Writes the tokenizer of the run with this identity."""
+        self.pin(identity)
+        save_tokenizer(self.vocabulary.tokenizer, self.vocabulary.shipped_templates(), folder)
 
 
 def open_inputs(spec: Spec, scratch: Path, commit: str | None = None) -> Inputs:
@@ -36,9 +61,20 @@ def open_inputs(spec: Spec, scratch: Path, commit: str | None = None) -> Inputs:
     skeleton = build_skeleton(config, spec.model)
     tokenizer = load_tokenizer(source.folder, spec.model.uri, spec.model.trust_remote_code)
     rows = skeleton.get_input_embeddings().num_embeddings
-    vocabulary = Vocabulary(tokenizer, spec.tokenizer, rows, model_stop_ids(source.folder, config))
+    templates = partial(_templates, spec, source, scratch)
+    vocabulary = Vocabulary(tokenizer, spec.tokenizer, rows, model_stop_ids(source.folder, config), templates)
     limit = spec.training.max_length
-    return Inputs(source, config, skeleton, vocabulary, min(limit, max_positions(config) or limit))
+    return Inputs(spec, source, config, skeleton, vocabulary, min(limit, max_positions(config) or limit))
+
+
+def _templates(spec: Spec, model: Source, scratch: Path) -> Templates:
+    """Reads the chat templates of `chatTemplateFrom`, or else those in the model's folder."""
+    if not (other := spec.tokenizer.chat_template_from):
+        return read_templates(model.folder, model.uri)
+    if not (templates := read_templates(Source(other, scratch / "template", required=None).folder, other.uri)):
+        fix = "name an instruct model, or a folder that holds a chat_template.jinja"
+        raise Failure(Reason.MODEL_NOT_FOUND, f"tokenizer.chatTemplateFrom: {other.uri} has no chat template; {fix}")
+    return templates
 
 
 def versions() -> dict[str, str]:

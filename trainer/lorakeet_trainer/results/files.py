@@ -86,7 +86,7 @@ def _write_adapter(config: RunConfig, adapter: Adapter, results: Path) -> None:
     settings.target_modules = sorted(settings.target_modules)
     settings.inference_mode = True
     settings.save_pretrained(folder)
-    config.inputs.vocabulary.tokenizer.save_pretrained(folder)
+    config.inputs.save_tokenizer(config.plan.contents, folder)
     _write_generation_config(config, folder)
 
 

@@ -23,13 +23,19 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _SAMPLE_BYTES = 4096
+NAMED_TEMPLATES = "additional_chat_templates"
+
+
+def _is_own(path: str) -> bool:
+    """Returns whether a file belongs to the model itself, and not to another that is kept in a subfolder."""
+    return path.rpartition("/")[0] in ("", NAMED_TEMPLATES)
 
 
 class Source:
     """A source is a model or adapter on the Hub or in a store. Opening it fetches all but its weights to `folder`."""
 
     def __init__(
-        self, spec: Pretrained, scratch: Path, required: str = "config.json", commit: str | None = None
+        self, spec: Pretrained, scratch: Path, required: str | None = "config.json", commit: str | None = None
     ) -> None:
         self.uri = spec.uri
         self.commit = None
@@ -40,14 +46,15 @@ class Source:
             patterns = [f"*{suffix}" for suffix in _SMALL]
             self.folder = self._snapshot(commit or spec.revision, patterns, ignore=["*/*"])
             self.commit = self.folder.name
-            if not (self.folder / required).exists():
+            if required and not (self.folder / required).exists():
                 self._explain_absence(required)
+            self.fetch([f"{NAMED_TEMPLATES}/*.jinja"])
         else:
             self._store = Store(spec.uri, Reason.MODEL_NOT_FOUND, SHORT_PATIENCE, spec.secret_ref)
             self._entries = {entry.path: entry for entry in self._store.list()}
             self.folder = self._store.local or self._cache_folder() or scratch
-            self.fetch([path for path in self._entries if "/" not in path and path.endswith(_SMALL)])
-        if not (self.folder / required).exists():
+            self.fetch([path for path in self._entries if _is_own(path) and path.endswith(_SMALL)])
+        if required and not (self.folder / required).exists():
             adapter = (self.folder / "adapter_config.json").exists()
             fix = "it is an adapter, which goes in lora.initFrom" if adapter else "give the folder that holds it"
             raise Failure(Reason.MODEL_NOT_FOUND, f"{spec.uri} has no {required}; {fix}")
@@ -59,7 +66,7 @@ class Source:
         """
         if not (cache := os.environ.get(CACHE_VARIABLE)):
             return None
-        files = [(entry.path, entry.size, entry.etag) for entry in self._entries.values() if "/" not in entry.path]
+        files = [(entry.path, entry.size, entry.etag) for entry in self._entries.values() if _is_own(entry.path)]
         return Path(cache, digest([self.uri.rstrip("/"), files])[:24])
 
     def _snapshot(self, revision: str | None, patterns: list[str], ignore: list[str] | None = None) -> Path:
