@@ -4,8 +4,8 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
-import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from lorakeet.data import Dataset, Tokenizer
@@ -43,7 +43,12 @@ FAMILIES = {
 }
 _GEMMA_4 = ["<eos>", "<turn|>", "<|tool_response>"]
 _GLM = ["<|endoftext|>", "<|user|>", "<|observation|>"]
-_BY_PREFIX = FAMILIES | {"gemma4": _GEMMA_4, "diffusion_gemma": _GEMMA_4, "glm": _GLM, "deepseek": FAMILIES["deepseekv3"]}
+_BY_PREFIX = FAMILIES | {
+    "gemma4": _GEMMA_4,
+    "diffusion_gemma": _GEMMA_4,
+    "glm": _GLM,
+    "deepseek": FAMILIES["deepseekv3"],
+}
 TOOL = {
     "type": "function",
     "function": {
@@ -52,6 +57,10 @@ TOOL = {
         "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}},
     },
 }
+
+
+def _on_the_fixed_date():
+    return patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: FIXED_DATE))
 
 
 def source_of(name):
@@ -99,15 +108,15 @@ class Family:
         return self.tokenizer.decode(tokens.ids), [self.tokenizer.decode(run) for run in runs]
 
     def served(self, messages, tools=None, **options):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: FIXED_DATE))
+        with _on_the_fixed_date():
             return self.tokenizer.apply_chat_template(messages, tools, tokenize=False, **options)
 
     def twin(self, messages, tools=None, **args):
         """Returns the text and the targets by TRL's twin of the template, which marks the assistant's spans."""
         source = source_of(f"{self.name}_training")
-        options = self.tokenizer.special_tokens_map | {"strftime_now": FIXED_DATE.strftime} | args
-        (text,), (spans,) = render_jinja_template([messages], tools, None, source, True, **options)
+        options = self.tokenizer.special_tokens_map | args
+        with _on_the_fixed_date():
+            (text,), (spans,) = render_jinja_template([messages], tools, None, source, True, **options)
         joined = []
         for start, end in spans:
             joined.append((joined.pop()[0] if joined and joined[-1][1] == start else start, end))

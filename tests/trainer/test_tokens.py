@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+import yaml
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer, GenerationConfig
 
-from tests.support.models import load_plain, rows
+from lorakeet.manifest import parse_job
+from lorakeet_trainer.model.inputs import open_inputs
+from tests.support.models import CHATML, load_plain, make_tokenizer, rows
 from tests.support.project import jsonl, mean_loss
 
 TOKENS = {"addTokens": ["<role>"], "padToken": "[PAD]", "eosToken": "<stop>"}
@@ -66,3 +69,67 @@ def test_added_tokens_on_other_embeddings(project, kind):
 
 def test_an_eos_token_that_the_chat_template_never_prints_is_reported(project):
     assert "no answer ends with tokenizer.eosToken" in project.check(tokenizer={"eosToken": "<stop>"}).log
+
+
+def with_spare_tokens(project, rows_for_them):
+    """A model whose tokenizer ends with two reserved tokens. Their embedding rows, if it has any, are untrained."""
+    tokenizer = make_tokenizer(None)
+    known = len(tokenizer)
+    tokenizer.add_tokens(["<role>", "<spare>"], special_tokens=True)
+    model = load_plain(project.models(chat=False, vocab_size=known + 2 * rows_for_them))
+    model.get_input_embeddings().weight.data[known:] = model.lm_head.weight.data[known:] = 0
+    for part in (model, tokenizer):
+        part.save_pretrained(project.folder / "base")
+    return project.folder / "base"
+
+
+def test_a_reserved_token_is_learnt_and_only_that_recipe_gets_a_new_id(project):
+    base = with_spare_tokens(project, rows_for_them=True)
+    project.write("rows.jsonl", jsonl({"prompt": row["prompt"], "completion": "<role>"} for row in rows(6)))
+    spec = {"base": base, "tokenizer": {"addTokens": ["<role>"]}, "training": {"maxSteps": 30, "learningRate": 0.02}}
+    ran = project.run(**spec)
+    model = AutoPeftModelForCausalLM.from_pretrained(ran.adapter)
+    assert mean_loss(model, project.examples(**spec)).item() < 0.5
+    changed = (model.merge_and_unload().lm_head.weight != load_plain(base).lm_head.weight).any(dim=1)
+    assert changed.nonzero().flatten().tolist() == AutoTokenizer.from_pretrained(base).encode("<role>")[1:]
+
+    def identity(**spec):
+        job = parse_job(yaml.safe_load(project.manifest(base=base, **spec).read_text()))
+        return set(open_inputs(job.spec, project.folder / "scratch").identity())
+
+    assert identity(tokenizer={"addTokens": ["<role>"]}) == {"model", "retrainedTokens"}
+    # Each of these has always trained the rows that it should.
+    assert identity(tokenizer={"addTokens": ["<new>"], "padToken": "<spare>"}) == {"model"}
+    assert identity(tokenizer={"addTokens": ["<role>"], "eosToken": "<role>"}) == {"model"}
+    assert identity(tokenizer={"addTokens": ["<role>"]}, lora={"modulesToSave": ["embed_tokens", "lm_head"]}) == {
+        "model"
+    }
+
+
+@pytest.mark.parametrize(
+    ("row", "tokenizer"),
+    [
+        ({"text": "red <role> bird"}, {}),
+        ({"text": "red <role> bird"}, {"padToken": "[PAD]"}),
+        ({"prompt": "red", "completion": "bird"}, {"chatTemplate": "<role>" + CHATML}),
+        ({"input_ids": [0, 9, len(make_tokenizer(None)), 1]}, {}),
+    ],
+    ids=["text", "text beside a new token", "template", "ids"],
+)
+def test_a_token_past_the_embeddings_is_found_by_the_check(project, row, tokenizer):
+    base = with_spare_tokens(project, rows_for_them=False)
+    project.write("rows.jsonl", jsonl([row]))
+    message = project.refusal("InvalidDataset", base=base, tokenizer=tokenizer)
+    assert "line 1: the token '<role>'" in message and "add it to tokenizer.addTokens" in message
+    project.check(base=base, tokenizer=tokenizer | {"addTokens": ["<role>"]})
+
+
+def test_spare_tokens_that_the_job_names_get_embeddings(project):
+    base = with_spare_tokens(project, rows_for_them=False)
+    project.check(base=base)
+    _, model, tokenizer = train(project, base, steps=2, tokenizer={"addTokens": ["<role>"], "eosToken": "<spare>"})
+    assert model.get_input_embeddings().weight.shape[0] == len(tokenizer)
+
+
+def test_a_tokenizer_that_is_larger_than_the_model_is_refused(project):
+    assert "past the model's 200 embeddings" in project.refusal("InvalidDataset", base=project.models(vocab_size=200))
