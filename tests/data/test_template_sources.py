@@ -130,3 +130,14 @@ def test_chat_asks_a_reasoning_model_as_it_was_trained(project):
 def test_arguments_are_named_where_no_template_is_applied(project):
     log = project.check(base=project.models(chat=False), tokenizer={"chatTemplateArgs": {"mood": "calm"}}).log
     assert "'mood' has no effect, as no chat template is applied" in log
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"), [("", "runs for more than"), ("{{ 'x' * 9999 }}", "makes more than")], ids=["time", "output"]
+)
+def test_a_template_without_end_is_stopped(project, monkeypatch, body, cause):
+    if not body:
+        monkeypatch.setattr("lorakeet_trainer.data.sandbox.MAX_SECONDS", 0.05)
+    loops = "{% for a in range(99999) %}{% for b in range(99999) %}" + body + "{% endfor %}{% endfor %}"
+    message = project.refusal("InvalidSpec", tokenizer={"chatTemplate": loops + CHATML}, data={"onInvalid": "skip"})
+    assert f"the chat template {cause}" in message

@@ -4,14 +4,14 @@ import json
 from datetime import datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateSyntaxError, nodes
 
 from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.compat import compile_chat_template
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.sandbox import BoundedTemplate
 from lorakeet_trainer.storage.source import NAMED_TEMPLATES
 
 # Some templates print today's date. The tokens, and so the run id, must not change at midnight.
@@ -48,31 +48,29 @@ def read_templates(folder: Path, uri: str) -> Templates:
 
 
 @cache
-def _compiled(source: str) -> Any:
-    """Compiles a template as `apply_chat_template` does. That function itself cannot be given another clock."""
-    template = compile_chat_template(source)
-    template.globals = dict(template.globals)  # Copying a ChainMap takes longer than rendering a short row.
-    return template
+def _compiled(source: str) -> BoundedTemplate:
+    """Compiles a template as `apply_chat_template` does. That function has no limits, and only the real clock."""
+    try:
+        return BoundedTemplate(compile_chat_template("").environment, source, "the chat template")
+    except TemplateSyntaxError as error:
+        cause = f"Jinja refuses the chat template, line {error.lineno}: {error.message}"
+        raise Failure(Reason.INVALID_SPEC, f"{cause}; set tokenizer.chatTemplate to a valid one") from None
 
 
 def apply_template(source: str, variables: Json) -> str:
     """Returns what the template prints, or raises BadRow."""
     try:
-        text: str = _compiled(source).render({"documents": None} | variables, strftime_now=FIXED_DATE.strftime)
+        return _compiled(source).render({"documents": None, "strftime_now": FIXED_DATE.strftime} | variables)
+    except Failure:
+        raise
     except Exception as error:  # A template can raise anything.
         raise BadRow(f"the chat template refuses the conversation: {error}") from None
-    return text
 
 
 @cache
 def variables_read(source: str) -> frozenset[str]:
     """Returns the names that the template reads."""
-    try:
-        tree = _compiled(source).environment.parse(source)
-    except TemplateError as error:
-        fix = "set tokenizer.chatTemplate to a valid one"
-        raise Failure(Reason.INVALID_SPEC, f"Jinja refuses the chat template: {error}; {fix}") from None
-    return frozenset(name.name for name in tree.find_all(nodes.Name) if name.ctx == "load")
+    return frozenset(name.name for name in _compiled(source).tree.find_all(nodes.Name) if name.ctx == "load")
 
 
 def with_defaults(source: str, args: Json) -> str:

@@ -26,7 +26,7 @@ class Omissions:
 
     def unread(self, names: list[str], cause: str) -> None:
         """Warns of template arguments that have no effect."""
-        if new := [name for name in names if f"argument {name}" not in self._warned]:
+        if new := [name for name in dict.fromkeys(names) if f"argument {name}" not in self._warned]:
             self._warned.update(f"argument {name}" for name in new)
             fix = "correct or remove it in tokenizer.chatTemplateArgs or the rows' chat_template_kwargs"
             self._notify("TemplateArgsIgnored", f"{', '.join(map(repr, new))} has no effect, as {cause}; {fix}")

@@ -120,10 +120,15 @@ class Vocabulary:
         return re.compile("|".join(re.escape(token) for token in specials if token.strip()) or "$^")
 
     def unread_args(self, row: ParsedRow) -> list[str]:
-        """Returns the names of the job's and the row's arguments that the row's template does not take."""
-        read = variables_read(self.templates[self._template_name(row.tools)])
-        given = self.template_args | {name: value for name, value in row.template_args.items() if value is not None}
-        return [name for name in given if name not in read or name in self._supplied]
+        """Returns the job's arguments that no template takes, and the row's that its own does not."""
+        given = [(name, set(self.templates.values())) for name in self.template_args]
+        own = {self.templates[self._template_name(row.tools)]}
+        given += [(name, own) for name, value in row.template_args.items() if value is not None]
+        return [
+            name
+            for name, sources in given
+            if name in self._supplied or not any(name in variables_read(source) for source in sources)
+        ]
 
     @cached_property
     def _maybe_spare(self) -> re.Pattern[str]:

@@ -32,6 +32,8 @@ class Inputs:
     def identity(self) -> Json:
         """Returns what a run's id covers of the model and the tokenizer, beyond the recipe and the tokens."""
         identity: Json = {"model": self.source.fingerprint()}
+        # Rows of text use no template, but one that cannot be shipped must fail the check, and not the finished run.
+        self.vocabulary.shipped_templates()
         if self.spec.tokenizer.chat_template_from:
             identity["chatTemplates"] = self.vocabulary.templates
         if (retrained := self.vocabulary.retrained_ids()) and not self._trains_all_rows():
