@@ -18,7 +18,7 @@ from lorakeet.manifest import parse_job
 from lorakeet.uris import split_uri, without_query
 from lorakeet_cli.paths import with_absolute_paths
 from lorakeet_trainer.check import check
-from lorakeet_trainer.data.proposal import propose_columns, propose_settings
+from lorakeet_trainer.data.proposal import propose_reading, propose_settings
 from lorakeet_trainer.device import gpu_problem, usable_gpus
 from lorakeet_trainer.process.redaction import printable
 from lorakeet_trainer.process.reporter import Reporter
@@ -53,8 +53,9 @@ def init(arguments: Namespace, out: IO[str]) -> int:
         return with_absolute_paths(parse_job(document), folder)
 
     named = {field: column for field in ("prompt", "completion") if (column := getattr(arguments, field))}
-    if columns := named or propose_columns(job().spec.datasets[0], job().spec.output):
-        dataset["columns"] = columns
+    dataset |= {"columns": named} if named else {}
+    reading = propose_reading(job().spec.datasets[0], job().spec.output)
+    spec["datasets"] = [{"uri": dataset["uri"]} | reading]
     reporter = Reporter()
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
         check(job(), reporter, Path(scratch), write=False)
@@ -70,7 +71,9 @@ def init(arguments: Namespace, out: IO[str]) -> int:
         raise Failure(Reason.INVALID_SPEC, f"cannot write {file}: {error.strerror}") from None
 
     print(f"Wrote {file}, for {data.examples:,} examples.", file=out)
-    if columns and not named:
+    if "template" in reading:
+        print("It makes the prompt from several columns; change `template` there if that is wrong.", file=out)
+    elif (columns := reading.get("columns")) and not named:
         read = " and ".join(
             f"the {field} from {json.dumps(column, ensure_ascii=False)}" for field, column in columns.items()
         )

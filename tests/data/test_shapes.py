@@ -3,24 +3,7 @@
 import pytest
 
 from tests.support.project import jsonl
-
-
-def chat(*turns):
-    def turn(role, text):
-        return f"<|im_start|>{role}\n" + (f"⟦{text}<|im_end|>⟧\n" if role == "assistant" else f"{text}<|im_end|>\n")
-
-    return "<s>" + "".join(turn(*pair) for pair in turns)
-
-
-def shown(project, row, plain=False, tokenizer=None, **data):
-    project.write("rows.jsonl", row + "\n" if isinstance(row, str) else jsonl([row]))
-    (text,) = project.texts(base=project.models(chat=not plain), data=data, tokenizer=tokenizer or {})
-    return text
-
-
-def messages(*pairs, role="role", content="content"):
-    return [{role: who, content: what} for who, what in pairs]
-
+from tests.support.turns import chat, messages, shown
 
 ONE_TURN = chat(("user", "red"), ("assistant", "blue"))
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorakeet_trainer.data.pipeline import hold_out
+from lorakeet_trainer.data.mixing import hold_out
 from tests.support.models import load_plain, rows
 from tests.support.project import jsonl, load_adapted, mean_loss
 

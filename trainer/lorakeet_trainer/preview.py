@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lorakeet.job import Spec
 from lorakeet_trainer.data.pipeline import Pipeline
-from lorakeet_trainer.data.shapes import IGNORED
+from lorakeet_trainer.data.token_rows import IGNORED
 from lorakeet_trainer.model.inputs import open_inputs
 from lorakeet_trainer.process.reporter import Reporter
 

@@ -19,3 +19,4 @@ class ParsedRow:
     text: str = ""
     ids: list[int] = field(default_factory=list)
     trained: list[bool] | None = None
+    starts: list[int] = field(default_factory=list)  # In packed ids, a new sequence starts at each of these.

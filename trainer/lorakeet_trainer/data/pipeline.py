@@ -1,13 +1,11 @@
 """This module streams a job's data sets as tokenized examples, and counts what was truncated or left out."""
 
 import itertools
-import math
-import random
+import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any
 
 from lorakeet.data import Dataset
 from lorakeet.errors import Failure, Reason
@@ -15,12 +13,15 @@ from lorakeet.job import Spec
 from lorakeet.uris import without_query
 from lorakeet_trainer.data.encode import Draft, Encoder, Tokens
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.mixing import copies, hold_out
 from lorakeet_trainer.data.rows import raw_rows
 from lorakeet_trainer.data.shapes import RowReader
+from lorakeet_trainer.data.token_rows import unpacked
 from lorakeet_trainer.data.vocabulary import Vocabulary
 
+log = logging.getLogger(__name__)
+
 _BATCH_CHARACTERS = 1 << 18
-T = TypeVar("T")
 
 
 class Pipeline:
@@ -37,19 +38,17 @@ class Pipeline:
         self.skipped: Counter[str] = Counter()  # Rows are counted by cause.
         self.truncated = 0
         self.first_kind: str | None = None
+        self._left_out = 0  # These rows did not pass `where`.
         self._files: set[str] = set()  # These have been read so far.
         self._first: dict[str, str] = {}  # It says where each cause was first met.
 
     def examples(self) -> Iterator[tuple[bool, Tokens]]:
         """Yields the examples in file order, each with whether it is for evaluation."""
         evaluation = self._spec.evaluation
-        rows = itertools.chain.from_iterable(map(self._rows, self._spec.datasets))
-        for held, pieces in hold_out(rows, evaluation.fraction, self._spec.training.seed):
-            yield from ((held, tokens) for tokens in pieces)
+        yield from self._mixed(self._spec.datasets, evaluation.fraction)
         trained_on = self._files
         self._files = set()
-        for dataset in evaluation.datasets:
-            yield from ((True, tokens) for pieces in self._rows(dataset) for tokens in pieces)
+        yield from ((True, tokens) for _, tokens in self._mixed(evaluation.datasets, None))
         if both := trained_on & self._files:
             self._notify(
                 "EvaluatedOnTrainingData", f"{min(both)} is trained and evaluated on; in a folder, set `split`"
@@ -59,6 +58,21 @@ class Pipeline:
         if self.truncated:
             fix = "to keep them whole, raise training.maxLength, maxPromptLength or maxCompletionLength"
             self._notify("RowsTruncated", f"rows truncated: {self.truncated}, first {self._first['truncated']}; {fix}")
+
+    def _mixed(self, datasets: list[Dataset], fraction: float | None) -> Iterator[tuple[bool, Tokens]]:
+        """Holds out a fraction of the data sets' rows, and repeats or thins the others by their data set's weight."""
+        seed = self._spec.training.seed
+        counts = [copies(dataset.weight, f"{seed} {index}") for index, dataset in enumerate(datasets)]
+        used: dict[int, int] = {}
+        rows = ((index, pieces) for index, dataset in enumerate(datasets) for pieces in self._rows(dataset))
+        for held, (index, pieces) in hold_out(rows, fraction, seed):
+            count = 1 if held else next(counts[index])
+            if not held:
+                used[index] = used.get(index, 0) + count
+            yield from ((held, tokens) for tokens in pieces * count)
+        for dataset in (datasets[index] for index, count in used.items() if not count):
+            message = f"{without_query(dataset.uri)}: `weight: {dataset.weight}` leaves none of its rows; raise it"
+            raise Failure(Reason.INVALID_DATASET, message)
 
     def _skips(self, counts: Counter[str]) -> str:
         return "; ".join(f"{count} {cause}, first {self._first[cause]}" for cause, count in counts.items())
@@ -72,14 +86,18 @@ class Pipeline:
         reader = RowReader(dataset, self._notify)
         encoder = Encoder(self._vocabulary, dataset, self._notify)
         before = self.skipped.copy()
+        left_out = self._left_out
         usable = False
         for where, draft, tokens in self._encoded(encoder, self._batches(self._drafts(dataset, reader, encoder))):
             if pieces := self._fit(dataset, where, draft, tokens):
                 usable = True
                 yield pieces
         uri = without_query(dataset.uri)
+        left_out = self._left_out - left_out
+        if dataset.where:
+            log.info("%s: `where` leaves out %d rows", uri, left_out)
         if not usable:
-            causes = self._skips(self.skipped - before)
+            causes = self._skips(self.skipped - before) or (left_out and f"`where` is false for all {left_out}")
             raise Failure(
                 Reason.INVALID_DATASET, f"{uri} has no usable row: {causes}" if causes else f"{uri} has no rows"
             )
@@ -115,8 +133,9 @@ class Pipeline:
 
     def _drafts(self, dataset: Dataset, reader: RowReader, encoder: Encoder) -> Iterator[tuple[str, Draft]]:
         structured = False
-        with closing(raw_rows(dataset, self._spec.output, reader.is_header, self._files, self._notify)) as rows:
-            for where, row in itertools.islice(rows, dataset.limit):
+        rows = raw_rows(dataset, self._spec.output, reader.is_header, self._files, self._notify)
+        try:
+            for where, row in itertools.islice(self._kept(rows, reader), dataset.limit):
                 try:
                     if isinstance(row, BadRow):
                         raise row
@@ -126,11 +145,25 @@ class Pipeline:
                         raise BadRow(f"the rows before have answers, and this one has only {', '.join(map(repr, row))}")
                     self.first_kind = self.first_kind or parsed.kind
                     structured |= parsed.kind != "text"
-                    yield where, encoder.draft(parsed)
+                    yield from [(where, encoder.draft(sequence)) for sequence in unpacked(parsed)]
                 except BadRow as error:
                     if dataset.on_invalid == "fail":
                         raise Failure(Reason.INVALID_DATASET, f"{where}: {error}") from None
                     self._skip("invalid", f"{where} ({error})")
+        finally:
+            rows.close()
+            reader.report()  # A preview stops early, and still warns of the rows that it has read.
+
+    def _kept(self, rows: Iterator[tuple[str, Any]], reader: RowReader) -> Iterator[tuple[str, Any]]:
+        """Yields the rows that pass `where`. One for which it cannot be evaluated comes as its BadRow."""
+        for where, row in rows:
+            try:
+                if reader.keeps(row):
+                    yield where, row
+                else:
+                    self._left_out += 1
+            except BadRow as error:
+                yield where, error
 
     def _fit(self, dataset: Dataset, where: str, draft: Draft, tokens: Tokens) -> list[Tokens]:
         """Applies `onTooLong` to a row, and returns its examples. It returns none for a row that is skipped."""
@@ -174,26 +207,3 @@ class Pipeline:
             first = self._vocabulary.bos_id if self._vocabulary.adds_bos and at > 1 else tokens.ids[at - 1]
             pieces.append(Tokens([first, *tokens.ids[at : at + step]], bytearray(1) + tokens.mask[at : at + step]))
         return pieces
-
-
-def hold_out(rows: Iterable[T], fraction: float | None, seed: int) -> Iterator[tuple[bool, T]]:
-    """Marks one random row in each stretch of 1/fraction rows, in one pass, and at least one."""
-    if not fraction:
-        yield from ((False, row) for row in rows)
-        return
-    draw = random.Random(seed).random
-
-    def pick(stretch: int) -> int:
-        start, end = (math.ceil(round(edge / fraction, 6)) for edge in (stretch, stretch + 1))
-        return start + int(draw() * (end - start))
-
-    held = 0
-    chosen = pick(0)
-    for index, (row, following) in enumerate(itertools.pairwise(itertools.chain(rows, [None]))):
-        assert row is not None
-        if index == chosen or (following is None and not held):
-            held += 1
-            chosen = pick(held)
-            yield True, row
-        else:
-            yield False, row

@@ -2,32 +2,54 @@
 
 import itertools
 import math
-from contextlib import closing
+from contextlib import closing, suppress
 
 from lorakeet.base import Json
-from lorakeet.data import Dataset
+from lorakeet.data import Columns, Dataset
 from lorakeet.memory import Footprint
 from lorakeet.operating import Output
+from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.refusals import is_preference_data
 from lorakeet_trainer.data.rows import raw_rows
-from lorakeet_trainer.data.shapes import RowReader, guess_columns, is_likely_answer
+from lorakeet_trainer.data.shapes import RowReader
+from lorakeet_trainer.data.suggestions import answer_column, guess_columns
 
+_SAMPLE_ROWS = 1000
 _ENOUGH_STEPS = 60  # Fewer steps rarely change how a model answers.
 _MOST_EPOCHS = 5
 _LARGE_MODEL_BYTES = 20e9
 
 
-def propose_columns(dataset: Dataset, output: Output) -> dict[str, str]:
-    """Returns the likeliest `columns` for a data set, or nothing where its rows are recognised as they are."""
+def propose_reading(dataset: Dataset, output: Output) -> Json:
+    """Returns the likeliest `columns` or `template` for a data set, or nothing where its rows are read whole."""
     reader = RowReader(dataset, lambda *_: None)
     with closing(raw_rows(dataset, output, reader.is_header, set(), lambda *_: None)) as rows:
-        sample = [row for _, row in itertools.islice(rows, 50) if isinstance(row, dict)]
+        sample = [row for _, row in itertools.islice(rows, _SAMPLE_ROWS) if isinstance(row, dict)]
+    columns = dataset.columns.dump() or _columns(sample, reader)
+    reader = RowReader(dataset.model_copy(update={"columns": Columns.model_validate(columns)}), lambda *_: None)
+    for row in sample:
+        with suppress(BadRow):  # The check reports it.
+            reader.read(row)
+    if reader.suggested_template:
+        return {"template": reader.suggested_template}
+    return {"columns": columns} if columns else {}
+
+
+def _columns(sample: list[Json], reader: RowReader) -> dict[str, str]:
     if not sample:
         return {}
     # Each column's longest value is taken, so that one short first row does not decide.
-    row = {name: max((row.get(name) or "" for row in sample), key=lambda v: len(str(v))) for name in sample[0]}
-    # A `text` column alone would be recognised, and the answers beside it left out.
-    answered = any(map(is_likely_answer, row)) and reader.shape_of(list(row)) == "text"
-    return guess_columns(row) if answered or not reader.shape_of(list(row)) else {}
+    row = {
+        name: max((row[name] for row in sample if row.get(name) is not None), key=lambda v: len(str(v)), default="")
+        for name in sample[0]
+    }
+    if is_preference_data(row):
+        return {}  # The check refuses it, and says how to train on the chosen answers.
+    guess = guess_columns(row)
+    # A text or an unanswered conversation would be recognised, and the answer or the label beside it left out.
+    answered = answer_column(row) and "completion" in guess
+    shape = reader.shape_of(list(row))
+    return guess if not shape or (answered and shape in ("text", "conversation")) else {}
 
 
 def propose_settings(examples: int, footprint: Footprint) -> Json:

@@ -1,6 +1,9 @@
 """This module reads the values in rows. Numbers keep their spelling, and size and nesting have limits."""
 
+import ast
 import json
+import re
+from functools import lru_cache
 from typing import Any
 
 from lorakeet.base import Json
@@ -10,6 +13,7 @@ MAX_ROW_CHARACTERS = 8 << 20
 MAX_DEPTH = 64
 TOO_LARGE = "the row is over the limit of 8 Mi characters; split it into several rows"
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; flatten it"
+_DECIMAL = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?")
 
 
 class TypedFloat(float):
@@ -38,6 +42,17 @@ def parse_json(text: str) -> Any:
         raise BadRow("a number has too many digits; put it in quotes") from None
     check_depth(value, text)
     return value
+
+
+def parse_cell(text: str) -> Any:
+    """Parses a list or an object in a cell. It is JSON, or Python's own spelling, which pandas writes to CSV."""
+    try:
+        return parse_json(text)
+    except BadRow as error:
+        try:
+            return parse_json(json.dumps(ast.literal_eval(text.strip())))
+        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            raise error from None
 
 
 def check_depth(value: Any, source: str) -> None:
@@ -76,11 +91,21 @@ def as_text(value: Any, what: str) -> str:
     return str(value)
 
 
+def as_number(value: Any) -> float | None:
+    """Returns the number that a value is or spells, with 1 and 0 for true and false. It is None for anything else."""
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if re.fullmatch(r"[-+]?[0-9]{1,100}", text):
+            return int(text)
+        return float(text) if _DECIMAL.fullmatch(text) else {"true": 1, "false": 0}.get(text)
+    return value if isinstance(value, int | float) else None
+
+
 def as_list(value: Any, what: str) -> list[Any]:
     """Returns a value as a list. CSV cells, and many exports, hold one as JSON text."""
     if isinstance(value, str):
         try:
-            value = parse_json(value)
+            value = parse_cell(value)
         except BadRow as error:
             raise BadRow(f"{what} must be a list, and its text is {error}") from None
     if not isinstance(value, list):
@@ -92,7 +117,7 @@ def as_object(value: Any, what: str) -> Json:
     """Returns a value as an object. Like a list, it may be JSON text."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         try:
-            value = parse_json(value)
+            value = parse_cell(value)
         except BadRow as error:
             raise BadRow(f"{what} is {error}") from None
     if not isinstance(value, dict):
@@ -103,3 +128,52 @@ def as_object(value: Any, what: str) -> Json:
 def folded(name: str) -> str:
     """Returns the form in which column names are compared, which ignores case and the spaces around them."""
     return name.strip().casefold()
+
+
+@lru_cache(maxsize=1024)
+def key_name(name: str) -> str:
+    """Returns the form in which keys are compared, in which `tool_calls` and `toolCalls` are both `toolcalls`."""
+    return re.sub(r"[-_ ]", "", folded(name))
+
+
+class Keys:
+    """This holds the keys of an object that have not been used yet. They are asked for by their `key_name`."""
+
+    def __init__(self, values: Json) -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self._spellings = {key_name(key): key for key in self._values}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._spellings
+
+    def among(self, names: frozenset[str]) -> list[str]:
+        """Returns those of the names that are present."""
+        return [name for name in self._spellings if name in names]
+
+    def spelling(self, name: str) -> str:
+        """Returns a key as the file has it."""
+        return self._spellings[name]
+
+    def take(self, *names: str) -> Any:
+        """Removes and returns the value of the first name that has one, or else an empty value, or None.
+
+        The other names go too where they are empty or repeat that value.
+        """
+        present = [name for name in names if name in self._spellings]
+        values = [self._values[self._spellings[name]] for name in present]
+        taken = next((value for value in values if value not in ("", [], {})), values[0] if values else None)
+        for name, value in zip(present, values, strict=True):
+            if value in (taken, "", [], {}):
+                self._values.pop(self._spellings.pop(name))
+        return taken
+
+    def take_all(self) -> Json:
+        """Removes and returns all that is left."""
+        values = self._values
+        self._values = {}
+        self._spellings = {}
+        return values
+
+    def rest(self) -> Json:
+        """Returns what has not been taken."""
+        return self._values

@@ -1,0 +1,247 @@
+"""Every column, key and part is used, or named in a warning, or refused. Each fix that a message suggests works."""
+
+import copy
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lorakeet.data import Dataset
+from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.shapes import RowReader
+from tests.data.test_turns import ANTHROPIC, BEDROCK, TYPE_AND_VALUE, VERTEX
+from tests.support.project import jsonl
+from tests.support.turns import chat, messages, suggested
+
+TALK = messages(("user", "red"), ("assistant", "blue"))
+BAD_TALK = messages(("user", "red"), ("assistant", "no"))
+PAIR = {"prompt": "red", "completion": "blue"}
+ONE_TURN = chat(("user", "red"), ("assistant", "blue"))
+TWO_TURNS = chat(("user", "yes"), ("assistant", "no"), ("user", "red"), ("assistant", "blue"))
+
+
+def warnings(project, **spec):
+    return [line.partition("warning: ")[2] for line in project.check(**spec).log.splitlines() if "warning: " in line]
+
+
+def test_every_unused_column_of_every_data_set_is_named(project):
+    metadata = {"id": 1, "Source": "web", "ticket_id": 7, "empty": "", "none": None, "images": []}
+    project.write("rows.jsonl", jsonl([PAIR | metadata | {"topic": "a"}, PAIR | {"stars": 0, "text": "b"}]))
+    project.write("more.jsonl", jsonl([{"messages": [TALK[0] | {"mood": "calm"}, TALK[1]], "history": [["a", "b"]]}]))
+    spec = {"datasets": [{"uri": "rows.jsonl"}, {"uri": "more.jsonl"}]}
+    first, second, third = warnings(project, **spec)
+    assert "rows.jsonl: only 'prompt', 'completion' are trained on, and not 'topic', 'stars', 'text';" in first
+    assert "more.jsonl: only 'messages' is trained on, and not 'history';" in second
+    assert "'mood' in a user turn" in third
+    assert "taken for metadata, and not trained on: 'id', 'Source', 'ticket_id'\n" in project.check(**spec).log
+    assert "and not 'topic'" in project.cli("preview", project.manifest(), "-n", 1).log
+
+
+def test_many_unused_columns_are_all_named(project):
+    names = [f"a rather long name, number {number}" for number in range(30)]
+    project.write("rows.jsonl", jsonl([PAIR | dict.fromkeys(names, 1)]))
+    said = warnings(project)
+    assert all(repr(name) in "".join(said) for name in names) and max(map(len, said)) < 1000
+
+
+@pytest.mark.parametrize(
+    ("row", "data", "named"),
+    [
+        (PAIR | {"history": "Smoker since 1990."}, {}, "'history'"),
+        ({"messages": messages(("system", "a")) + TALK, "system": "b"}, {}, "'system'"),
+        ({"messages": messages(("system", "a")) + TALK, "system": "a"}, {}, None),
+        ({"instruction": "a", "input": "b", "context": "c", "output": "d"}, {}, "'context'"),
+        (PAIR | {"Prompt": "other"}, {}, "'Prompt'"),
+        ({"text": "a", "system": "b", "image": "cat.png"}, {}, "'system', 'image'"),
+        ({"q": "a", "a": "b", "c": "d"}, {"template": {"text": "{{ Q }}{{ row['a'] }}"}}, "'c'"),
+        ({"q": "a", "a": "b"}, {"template": {"text": "{{ row | tojson }}"}}, None),
+        (PAIR | {"stars": 5}, {"where": "stars > 3"}, None),
+    ],
+)
+def test_which_columns_count_as_used(project, row, data, named):
+    project.write("rows.jsonl", jsonl([row]))
+    said = warnings(project, data=data)
+    assert f"and not {named};" in said[0] if named else not said
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ({"messages": BAD_TALK, "label": False}, "marks this answer as bad"),
+        ({"instruction": "red", "output": "no", "Label": "FALSE"}, "marks this answer as bad"),
+        ({"conversations": BAD_TALK, "kto_tag": 0}, "marks this answer as bad"),
+        ({"prompt": "red", "completion": "no", "label": False}, "marks this answer as bad"),
+        ({"messages": BAD_TALK, "images": ["cat.png"]}, "only text can be trained on"),
+        ({"prompt": "red", "completion": "no", "Audio Path": "a.wav"}, "only text can be trained on"),
+        ({"conversations": BAD_TALK, "video": {"path": "a.mp4"}}, "only text can be trained on"),
+    ],
+)
+def test_a_row_that_would_teach_the_wrong_thing_is_refused_with_a_filter(project, bad, cause):
+    project.write("rows.jsonl", jsonl([{"messages": TALK}, bad]))
+    message = project.refusal("InvalidDataset")
+    assert cause in message
+    assert project.texts(data=suggested(message)) == [ONE_TURN]
+
+
+def test_named_columns_do_not_hide_a_picture_or_a_bad_answer(project):
+    project.write("rows.jsonl", jsonl([{"q": "a", "a": "b", "image": "cat.png"}]))
+    assert "only text" in project.refusal("InvalidDataset", data={"columns": {"prompt": "q", "completion": "a"}})
+    project.write("rows.jsonl", jsonl([{"dialog": BAD_TALK, "label": False}]))
+    assert "as bad" in project.refusal("InvalidDataset", data={"columns": {"messages": "dialog"}})
+
+
+def test_a_label_that_may_be_a_class_is_only_warned_of(project):
+    project.write("rows.jsonl", jsonl([PAIR | {"label": 1}, PAIR | {"completion": "no", "label": 0}]))
+    assert project.texts(data=suggested(warnings(project)[-1])) == [ONE_TURN]
+    project.write("rows.jsonl", jsonl([{"claim": "red", "why": "blue", "label": False}]))
+    assert "marks bad answers" in warnings(project, data={"columns": {"prompt": "claim", "completion": "why"}})[-1]
+
+
+def turn(role, text):
+    return {"from": role, "value": text}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"query": "red", "response": "blue", "history": [["yes", "no"]]}, TWO_TURNS),
+        ({"query": "red", "response": "blue", "history": messages(("user", "yes"), ("assistant", "no"))}, TWO_TURNS),
+        ({"ticket_id": "a long identifier", "no": "red", "We: said #1": "blue"}, ONE_TURN),
+        ({"source": "red", "target": "blue"}, ONE_TURN),
+        ({"dialog": json.dumps(TALK)}, ONE_TURN),
+        ({"problem": TALK[:1], "answer": "blue"}, ONE_TURN),
+        ({"messages": TALK[:1], "response": "blue"}, ONE_TURN),
+        ({"asked": TALK[:1], "said": TALK[1:]}, ONE_TURN),
+        ({"id": 1, "contents": "red blue"}, "<s>⟦red blue</s>⟧"),
+        ({"rows": [PAIR]}, ONE_TURN),
+        # These are preference data.
+        ({"prompt": "red", "chosen": "blue", "rejected": "no"}, ONE_TURN),
+        ({"Question": "red", "system": "", "Chosen": "blue", "Rejected": "no"}, ONE_TURN),
+        ({"chosen": TALK, "rejected": BAD_TALK}, ONE_TURN),
+        ({"prompt": "red", "chosen": TALK, "rejected": BAD_TALK, "messages": TALK}, ONE_TURN),
+        ({"prompt": TALK[:1], "chosen": TALK[1:], "rejected": BAD_TALK[1:]}, ONE_TURN),
+        (
+            {"conversations": [turn("human", "red")], "chosen": turn("gpt", "blue"), "rejected": turn("gpt", "a")},
+            ONE_TURN,
+        ),
+        (
+            {"chosen": "\n\nHuman: red\n\nAssistant: blue", "rejected": "\n\nHuman: red\n\nAssistant: no"},
+            "<s>\n\nHuman: red\n\nAssistant:⟦ blue</s>⟧",
+        ),
+    ],
+)
+def test_the_fix_in_an_error_works(project, row, expected):
+    project.write("rows.jsonl", jsonl([row]))
+    assert project.texts(data=suggested(project.refusal("InvalidDataset"))) == [expected]
+
+
+def test_preference_data_that_no_setting_can_read_gets_no_such_advice(project):
+    project.write(
+        "rows.jsonl",
+        jsonl([{"input": {"messages": TALK[:1]}, "preferred_output": TALK[1:], "non_preferred_output": []}]),
+    )
+    assert project.refusal("InvalidDataset").endswith("save them as `messages`")
+
+
+def test_a_completion_that_repeats_its_prompt_trains_it_once(project):
+    whole = messages(("system", "loud")) + TALK
+    project.write("rows.jsonl", jsonl([{"prompt": "red", "chosen": talk, "rejected": []} for talk in (TALK, whole)]))
+    texts = project.texts(data={"columns": {"completion": "chosen"}})
+    assert texts == [ONE_TURN, chat(("system", "loud"), ("user", "red"), ("assistant", "blue"))]
+
+
+def answered(prompt, *before):
+    return chat(*before, ("user", prompt), ("assistant", "blue"))
+
+
+WARNED = [
+    ([{"text": "red", "label": "blue"}], [ONE_TURN]),
+    ([{"label": 3, "id": "a long identifier", "text": "red", "label_text": "blue"}], [ONE_TURN]),
+    ([{"text": "passage", "question": "red", "answer": "blue"}], [ONE_TURN]),
+    ([PAIR | {"input": ""}, PAIR | {"input": "seed"}, PAIR], [ONE_TURN, answered("red\n\nseed"), ONE_TURN]),
+    (
+        [PAIR | {"Instruction": "say", "context": 0, "system": "loud"}, PAIR | {"context": None}],
+        [answered("say\n\nred\n\n0", ("system", "loud")), ONE_TURN],
+    ),
+    ([{"instruction": "red", "input": "a", "context": "b", "output": "blue"}], [answered("red\n\na\n\nb")]),
+    (
+        [{"messages": messages(("user", "a"), ("assistant", "b"), ("user", "red")), "completion": "blue"}],
+        [answered("red", ("user", "a"), ("assistant", "b")).replace("⟦b<|im_end|>⟧", "b<|im_end|>")],
+    ),
+]
+
+
+@pytest.mark.parametrize(("rows", "expected"), WARNED)
+def test_the_fix_in_a_warning_works_and_init_makes_it(project, monkeypatch, rows, expected):
+    project.write("rows.jsonl", jsonl(rows))
+    assert project.texts(data=suggested(warnings(project)[0])) == expected
+    by_hand = project.cli("preview", project.folder / "job.yaml").out
+    monkeypatch.chdir(project.folder)
+    assert project.cli("init", project.models(), "rows.jsonl", "-f", "made.yaml").code == 0
+    assert project.cli("preview", "made.yaml").out == by_hand
+
+
+def test_init_adds_the_context_to_columns_that_it_guessed(project, monkeypatch):
+    project.write("faq.csv", "The Question,context,answer\nred,seed,blue\n")
+    monkeypatch.chdir(project.folder)
+    assert (
+        project.cli("init", project.models(), "faq.csv", "--prompt", "The Question", "--completion", "answer").code == 0
+    )
+    assert answered("red\n\nseed") in project.cli("preview", "job.yaml").out
+
+
+OPENAI = {
+    "tools": [{"type": "function", "function": {"name": "tide"}}],
+    "messages": [
+        {"role": "user", "content": [{"type": "text", "text": "red"}]},
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "tide", "arguments": "{}"}}]},
+        {"role": "tool", "content": "3"},
+        {"role": "assistant", "content": "blue", "reasoning_content": "hm"},
+    ],
+}
+VALID = [
+    *(OPENAI, ANTHROPIC, VERTEX, BEDROCK, TYPE_AND_VALUE, PAIR),
+    {"conversations": [turn("system", "loud"), turn("human", "red"), turn("gpt", "blue")]},
+    {"prompt": TALK[:1], "completion": TALK[1:]},
+    {"instruction": "red", "input": "a", "output": "blue", "history": [["yes", "no"]]},
+    {"text": "red"},
+    {"input_ids": [1, 2], "labels": [-100, 2]},
+]
+# These names mean something in one place, and so could be dropped by mistake in another.
+KNOWN = (
+    "system tools history input context text output prompt messages contents label images weight content value parts "
+    "name reasoning thinking tool_calls refusal args arguments response thought train json function from"
+)
+MARK = "UNIQUE"
+
+
+def containers(value):
+    if isinstance(value, dict | list):
+        yield value
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from containers(child)
+
+
+@settings(max_examples=1500, derandomize=True, deadline=None)
+@given(st.data())
+def test_an_addition_is_used_or_named_or_refused(data):
+    row = copy.deepcopy(data.draw(st.sampled_from(VALID)))
+    place = data.draw(st.sampled_from(list(containers(row))))
+    name = data.draw(st.sampled_from(KNOWN.split()) | st.from_regex(r"x[a-z]{1,5}", fullmatch=True))
+    value = data.draw(st.sampled_from([MARK, [MARK], {"text": MARK}, [{"text": MARK}], [["a", MARK]]]))
+    if isinstance(place, list):
+        part = data.draw(st.sampled_from([{name: value}, {"type": name, "text": MARK}, {"type": "text", name: value}]))
+        place.insert(data.draw(st.integers(0, len(place))), part)
+    else:
+        place[name] = value
+    said = []
+    reader = RowReader(Dataset(uri="rows.jsonl"), lambda _, message: said.append(message))
+    try:
+        parsed = reader.read(row)
+    except BadRow:
+        return
+    reader.report()
+    holders = {key for box in containers(row) if isinstance(box, dict) for key in box if MARK in repr(box[key])}
+    named = any(repr(key) in message.split(" not ")[-1] for key in holders for message in said)
+    assert MARK in repr(parsed) or named, (row, said)

@@ -1,0 +1,172 @@
+"""This module works out, from a row, the `columns` or `template` that a message suggests and `init` writes."""
+
+import json
+import keyword
+import re
+from typing import Any
+
+import yaml
+
+from lorakeet.base import Json
+from lorakeet_trainer.data.messages import as_turns, role_of
+from lorakeet_trainer.data.unused import has_value, is_metadata
+from lorakeet_trainer.data.values import folded
+
+_PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "user", "source")
+_ANSWERS = ("completion", "answer", "response", "output", "solution", "reply", "assistant", "target")
+_LABELS = ("label_text", "label_name", "label", "intent", "sentiment", "class", "category", "summary", "translation")
+# Columns of these names belong in the prompt, before it or after it.
+_BEFORE_PROMPT = ("instruction", "instructions")
+_AFTER_PROMPT = ("input", "context", "passage", "document", "question", "choices", "options")
+_BESIDE_A_PAIR = ("system", "system_prompt", "history", "tools", "functions")
+_JINJA_WORDS = ("row", "true", "false", "none", "self", "loop")
+
+
+def is_likely_prompt(name: str) -> bool:
+    """Returns whether a column of this name usually holds prompts."""
+    return folded(name) in _PROMPTS
+
+
+def is_likely_answer(name: str) -> bool:
+    """Returns whether a column of this name usually holds answers."""
+    return folded(name) in _ANSWERS
+
+
+def _first(names: list[str], wanted: tuple[str, ...]) -> str | None:
+    by_folded = {folded(name): name for name in names}
+    return next((by_folded[name] for name in wanted if name in by_folded), None)
+
+
+def _texts(row: Json) -> list[str]:
+    """Returns the columns that hold a single value."""
+    return [name for name, value in row.items() if not isinstance(value, dict | list | bytes) and not as_turns(value)]
+
+
+def tables(row: Json) -> list[str]:
+    """Returns the columns that hold a list of objects."""
+    return [name for name, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+
+
+def answer_column(row: Json) -> str | None:
+    """Returns the column whose name says that it holds the answer, or else the class."""
+    return _first([name for name in _texts(row) if has_value(row[name])], _ANSWERS + _LABELS)
+
+
+def guess_columns(row: Json) -> dict[str, str]:
+    """Returns the likeliest `columns` for a row. It returns nothing where the text is nested."""
+    row = {
+        name: value for name, value in row.items() if value is not None and folded(name) not in _BESIDE_A_PAIR
+    } or row
+    completion = answer_column(row)
+    if talks := {name: turns for name, value in row.items() if (turns := as_turns(value))}:
+        name = next(iter(talks))
+        answers = [other for other, turns in talks.items() if role_of(turns[0]) == "assistant" and other != name]
+        completion = answers[0] if answers else completion
+        unanswered = role_of(talks[name][-1]) != "assistant"
+        return {"prompt": name, "completion": completion} if unanswered and completion else {"messages": name}
+    texts = _texts(row)
+    prompt = _first([name for name in texts if name != completion], (*_PROMPTS[:-1], "text"))
+    if tables(row) and not (prompt and completion):
+        return {}
+    # A `source` is the prompt beside a `target`, and otherwise says where the row came from.
+    texts = [name for name in texts if not is_metadata(name) or (completion and is_likely_prompt(name))]
+    if len(texts) < 2:
+        return {"text": (texts or _texts(row))[0]} if _texts(row) else {}
+    longest = sorted(sorted(texts, key=lambda name: -len(str(row[name])))[:2], key=texts.index)
+    prompt = prompt or next(name for name in longest if name != completion)
+    return {"prompt": prompt, "completion": completion or next(name for name in reversed(longest) if name != prompt)}
+
+
+def guess_template(row: Json, columns: dict[str, str], unused: list[str]) -> dict[str, str]:
+    """Returns a `template` that adds the unused columns which belong in a pair's prompt, or nothing.
+
+    `columns` has the column of each field that is in use.
+    """
+    before = [name for name in unused if folded(name) in _BEFORE_PROMPT]
+    after = [name for name in unused if folded(name) in _AFTER_PROMPT]
+    fields = {{"instruction": "prompt", "output": "completion"}.get(field, field): n for field, n in columns.items()}
+    after = [fields.pop("input"), *after] if after and "input" in fields else after
+    # A template cannot carry turns or tools, so they would be lost in their turn.
+    flat = fields.keys() - {"system"} == {"prompt", "completion"} and set(fields.values()) <= set(_texts(row))
+    if not (before or after) or not flat:
+        return {}
+    prompt = "".join(
+        [
+            *(_if_present(name, "", "\n\n") for name in before),
+            f"{{{{ {_variable(fields['prompt'])} }}}}",
+            *(_if_present(name, "\n\n", "") for name in after),
+        ]
+    )
+    system = {"system": _if_present(fields["system"], "", "")} if "system" in fields else {}
+    return system | {"prompt": prompt, "completion": f"{{{{ {_variable(fields['completion'])} }}}}"}
+
+
+def _variable(name: str) -> str:
+    plain = re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and not keyword.iskeyword(name)
+    return name if plain and name.lower() not in _JINJA_WORDS else f"row[{name!r}]"
+
+
+def _if_present(name: str, before: str, after: str) -> str:
+    variable = _variable(name)
+    return f"{{% if {variable} | default('') not in ('', none) %}}{before}{{{{ {variable} }}}}{after}{{% endif %}}"
+
+
+def setting(name: str, value: dict[str, str] | str) -> str:
+    """Returns a field of a data set as one line of YAML, ready to paste."""
+    if isinstance(value, str):
+        return f"{name}: {_scalar(value)}"
+    return f"{name}: {{{', '.join(setting(*item) for item in value.items())}}}"
+
+
+def _scalar(text: str) -> str:
+    # To kubectl, y and n are true and false.
+    plain = re.fullmatch(r"[A-Za-z_]\w*", text) and yaml.safe_load(text) == text and text.lower() not in ("y", "n")
+    return text if plain else json.dumps(text[:500], ensure_ascii=False)
+
+
+def filter_on(name: str, negated: bool = False) -> str:
+    """Returns the `where` that keeps the rows in which a column is true, or with `negated` the others."""
+    variable = _variable(name)
+    return setting("where", f"not {variable} | default(none)" if negated else f"{variable} | default(true)")
+
+
+def listed(row: Json) -> str:
+    """Returns the names of a row's columns, for a message."""
+    names = [repr(name[:60]) for name in list(row)[:30]]
+    return f"the columns {', '.join(names)}" if names else "no columns"
+
+
+def unrecognised(row: Json) -> str:
+    """Returns the error for a row of no known shape."""
+    start = f"unrecognised row with {listed(row)}"
+    guess = guess_columns(row)
+    if not guess and (nested_rows := tables(row)):
+        first = row[nested_rows[0]][0]
+        key = next(reversed([key for key, value in first.items() if isinstance(value, str)] or list(first)), "name")
+        nested = setting("template", {"text": f"{{{{ {_variable(nested_rows[0])}[0][{key!r}] }}}}"})
+        return f"{start}; {rows_inside(nested_rows[0])}; if this is one row, pick its text as in {nested}"
+    fix = "add" if "messages" in guess else "say what they hold by adding"
+    return f"{start}; {fix} to the data set: {setting('columns', guess or {'prompt': 'A', 'completion': 'B'})}"
+
+
+def rows_inside(name: str) -> str:
+    """Returns the advice for a column that may hold the data set's rows."""
+    return f"if {name[:60]!r} holds the rows, add to the data set: format: json, {setting('jsonKey', name)}"
+
+
+def chosen_answers(row: Json, chosen: str, rejected: str) -> str | None:
+    """Returns the fields that train on the chosen answers of preference data, or None if there are none."""
+    answer: Any = row[chosen]
+    turns = as_turns(answer)
+    if turns and role_of(turns[0]) != "assistant":
+        return setting("columns", {"messages": chosen})
+    others = {name: value for name, value in row.items() if name not in (chosen, rejected) and has_value(value)}
+    talks = [name for name, value in others.items() if as_turns(value) and folded(name) != "history"]
+    texts = [name for name in _texts(others) if not is_metadata(name) and folded(name) not in _BESIDE_A_PAIR]
+    if prompt := next(iter(talks), None) or _first(texts, _PROMPTS):
+        return setting("columns", {"prompt": prompt, "completion": chosen})
+    if isinstance(answer, str) and "\n\nAssistant:" in answer:
+        return f"{setting('columns', {'text': chosen})}, " + setting("responseMarker", "\n\nAssistant:")
+    if texts:
+        return setting("columns", {"prompt": max(texts, key=lambda name: len(str(row[name]))), "completion": chosen})
+    return setting("columns", {"text": chosen}) if isinstance(answer, str) and not turns else None
