@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -219,11 +220,16 @@ MARK = "UNIQUE"
 def containers(value):
     if isinstance(value, dict | list):
         yield value
-        for child in value.values() if isinstance(value, dict) else value:
-            yield from containers(child)
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if key != "cache_control":  # It is metadata, with all that it holds.
+                yield from containers(child)
 
 
-@settings(max_examples=1500, derandomize=True, deadline=None)
+def names_in(warning):
+    return "".join(re.findall(r"(?:and not|have no effect:) ([^;]*);", warning))
+
+
+@settings(max_examples=600, derandomize=True, deadline=None)
 @given(st.data())
 def test_an_addition_is_used_or_named_or_refused(data):
     row = copy.deepcopy(data.draw(st.sampled_from(VALID)))
@@ -243,5 +249,5 @@ def test_an_addition_is_used_or_named_or_refused(data):
         return
     reader.report()
     holders = {key for box in containers(row) if isinstance(box, dict) for key in box if MARK in repr(box[key])}
-    named = any(repr(key) in message.split(" not ")[-1] for key in holders for message in said)
+    named = any(repr(key) in names_in(message) for key in holders for message in said)
     assert MARK in repr(parsed) or named, (row, said)

@@ -92,6 +92,9 @@ def _messages(value: Any, what: str, unused: Unused) -> list[Json]:
             raise BadRow(f"{what} has {name!r}; only text can be trained on")
     trained = take_trained(turn, role, what, unused)
     content = _content(turn, spelling, what, unused)
+    if content.results and not content.text:
+        unused.keys(turn.rest(), "a turn of tool results")
+        return content.results
     message: Json = {"role": role, "content": content.text}
     message |= {key: value for key in ("name", "tool_call_id") if (value := turn.take(key.replace("_", "")))}
     if role == "assistant":
@@ -108,7 +111,7 @@ def _messages(value: Any, what: str, unused: Unused) -> list[Json]:
         if False in (trained, content.trained):
             message["weight"] = 0
     unused.keys(turn.rest(), "an answer" if role == "assistant" else f"a {role} turn")
-    return content.results + ([message] if content.text or not content.results else [])
+    return [*content.results, message]
 
 
 def _content(turn: Keys, spelling: str, what: str, unused: Unused) -> Content:

@@ -159,7 +159,7 @@ class Keys:
 
         The other names go too where they are empty or repeat that value.
         """
-        present = [name for name in names if name in self._spellings]
+        present = [name for name in dict.fromkeys(names) if name in self._spellings]
         values = [self._values[self._spellings[name]] for name in present]
         taken = next((value for value in values if value not in ("", [], {})), values[0] if values else None)
         for name, value in zip(present, values, strict=True):
