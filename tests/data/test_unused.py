@@ -249,5 +249,5 @@ def test_an_addition_is_used_or_named_or_refused(data):
         return
     reader.report()
     holders = {key for box in containers(row) if isinstance(box, dict) for key in box if MARK in repr(box[key])}
-    named = any(repr(key) in names_in(message) for key in holders for message in said)
+    named = any(repr(key) in names_in(message) for key in {name, *holders} for message in said)
     assert MARK in repr(parsed) or named, (row, said)

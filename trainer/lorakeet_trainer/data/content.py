@@ -84,7 +84,9 @@ def _add(content: Content, part: Keys, role: str, what: str, unused: Unused) -> 
     if media or spelling not in _KIND_OF:
         found = f"of type {stated!r}" if stated else f"with the keys {', '.join(map(repr, part.rest()))}"
         raise BadRow(f"{what} has content {found}; only text can be trained on")
-    kind = "reasoning" if part.take("thought") else _KIND_OF[spelling]
+    kind = _KIND_OF[spelling]
+    if kind == "text" and isinstance(part.rest().get("thought"), bool) and part.take("thought"):
+        kind = "reasoning"
     if kind == "text":
         content.text += as_text(part.take("text", "value", "content", "refusal"), f"a text part of {what}")
     elif kind == "reasoning" and role == "assistant":
