@@ -42,8 +42,20 @@ def read_turns(value: Any, what: str, unused: Unused) -> list[Json]:
     """Returns each turn as a message in OpenAI's form. `what` names the column in errors."""
     turns = as_list(value, what)
     _check_length(turns, what)
-    numbered = enumerate(turns, start=1)
-    return [message for number, turn in numbered for message in _messages(turn, f"turn {number} of {what}", unused)]
+    messages = []
+    for number, turn in enumerate(turns, start=1):
+        messages += _plain_message(turn) or _messages(turn, f"turn {number} of {what}", unused)
+    return messages
+
+
+def _plain_message(turn: Any) -> list[Json]:
+    """Returns the message of a turn that has only a role and a text, as most do, without looking for other keys."""
+    if not isinstance(turn, dict) or len(turn) != 2:
+        return []
+    spelling, text = (turn["role"], turn.get("content")) if "role" in turn else (turn.get("from"), turn.get("value"))
+    if isinstance(spelling, str) and isinstance(text, str) and spelling in _ROLE_OF and spelling not in _CALL_ROLES:
+        return [{"role": _ROLE_OF[spelling], "content": text}]
+    return []
 
 
 def conversation_of(turns: list[Json]) -> list[Json]:
