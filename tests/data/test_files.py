@@ -94,14 +94,14 @@ REFUSED = {
     "kto.csv": ("prompt,completion,label\nq,bad,False\n", "marks this answer as bad"),
     "header-only.csv": ("prompt,completion\n", "has no rows"),
     "empty.jsonl": ("", "has no rows"),
-    "array.jsonl": (json.dumps(ROWS, indent=1), "set `format: json`"),
     "cut.json": (json.dumps(ROWS, indent=1)[:-30], "not valid JSON"),
     "comma.json": (json.dumps(ROWS, indent=1).replace("},", "}", 1), "line 6: not valid JSON: expected ','"),
     "bad-row.json": (json.dumps([*ROWS, {}], indent=1), "line 14: unrecognised"),
     "deep.json": ("[" * 100_000, "nested more than 64"),
     "cut.jsonl.gz": (gzip.compress(jsonl(ROWS).encode())[:-12], "cannot read the file"),
     "not.parquet": ("hello", "not valid Parquet"),
-    "book.xlsx": ("PK", "cannot tell the format"),
+    "book.xlsx": ("PK", "not a valid workbook"),
+    "book.xls": ("old", "cannot tell the format"),
 }
 
 
@@ -143,7 +143,7 @@ CELLS = st.text(st.sampled_from(list('ab ,;\t|"\né0')), max_size=8).map("x{}".f
 )
 def test_any_cells_come_back_as_written(rows, separator):
     lines = io.StringIO(table(separator, rows=rows))
-    assert [row for _, row in csv_rows(lines, lambda names: "prompt" in names)] == rows
+    assert [row for _, row in csv_rows(lines, lambda names: "prompt" in names, lambda *_: None)] == rows
 
 
 SCALARS = st.one_of(
@@ -158,4 +158,5 @@ VALUES = st.recursive(
 def test_streamed_json_equals_json_loads_wherever_a_chunk_ends(values, chunk, indent):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_CHUNK", chunk)
-        assert [row for _, row in json_rows.json_rows(io.StringIO(json.dumps(values, indent=indent)), None)] == values
+        rows = json_rows.json_rows(io.StringIO(json.dumps(values, indent=indent)), None, bool, print)
+        assert [row for _, row in rows] == values

@@ -2,26 +2,56 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from lorakeet_trainer.data.errors import BadFile, BadRow
+from lorakeet_trainer.data.json_tables import TABLE_START, table_rows
+from lorakeet_trainer.data.left_out import Note
 from lorakeet_trainer.data.values import DECODER, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, check_depth, check_utf8
 
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
 _CHUNK = 1 << 16
+MAX_TABLE_CHARACTERS = 128 << 20  # A table that is stored by column must be held whole.
+_ROW_TOO_LARGE = f"{TOO_LARGE}; if the rows are under a key, set `jsonKey`"
+_TABLE_TOO_LARGE = (
+    "the object is over the limit of 128 Mi characters; if the rows are under a key, set `jsonKey`, "
+    "and if pandas wrote it, use to_json(orient='records', lines=True)"
+)
 
 
-def json_rows(file: IO[str], key: str | None) -> Iterator[tuple[int, Any]]:
-    """Yields the items of an array, of the array under `key`, or objects that follow one another as in JSONL."""
+def json_rows(
+    file: IO[str], key: str | None, is_header: Callable[[list[str]], bool], note: Note
+) -> Iterator[tuple[int | str, Any]]:
+    """Yields the items of an array, of the array under `key`, a table's rows, or objects that follow one another."""
     cursor = _Cursor(file)
+    if not key and cursor.peek() == "{":
+        yield from _first_object(cursor, is_header)
     while next_character := cursor.peek():
         if key:
-            yield from _under_key(cursor, key)
+            yield from _under_key(cursor, key, note)
         elif next_character == "[":
             yield from _items(cursor)
         else:
-            yield cursor.value(hint="; if the rows are under a key, set `jsonKey`")
+            yield cursor.value(_ROW_TOO_LARGE)
+
+
+def _first_object(cursor: "_Cursor", is_header: Callable[[list[str]], bool]) -> Iterator[tuple[int | str, Any]]:
+    """Yields the rows of a file that is one table, or else its first object as a row."""
+    if cursor.comes_next(TABLE_START):
+        line, value = cursor.value(_TABLE_TOO_LARGE, MAX_TABLE_CHARACTERS)
+    else:
+        line, value = cursor.value(_ROW_TOO_LARGE)
+    size = cursor.last_size
+    rows = table_rows(value, is_header) if isinstance(value, dict) and not cursor.peek() else None
+    if rows is not None:
+        for number, row in enumerate(rows, start=1):
+            large = size > MAX_ROW_CHARACTERS and len(str(row)) > MAX_ROW_CHARACTERS
+            yield f"{line}, row {number}", BadRow(TOO_LARGE) if large else row
+    elif size > MAX_ROW_CHARACTERS:
+        raise BadFile(line, _ROW_TOO_LARGE)
+    else:
+        yield line, value
 
 
 def _items(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
@@ -32,15 +62,18 @@ def _items(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
             cursor.expect(",")
 
 
-def _under_key(cursor: "_Cursor", key: str) -> Iterator[tuple[int, Any]]:
+def _under_key(cursor: "_Cursor", key: str, note: Note) -> Iterator[tuple[int, Any]]:
     if not cursor.take("{"):
         raise BadFile(cursor.line, "`jsonKey` is set, but the file is not a JSON object; remove it")
     keys = []
     while not cursor.take("}"):
         keys.append(cursor.value()[1])
         cursor.expect(":")
-        if cursor.peek() == "[":
-            yield from (item for item in _items(cursor) if keys[-1] == key)
+        if cursor.peek() == "[" and keys[-1] == key:
+            yield from _items(cursor)
+        elif cursor.peek() == "[":
+            if rows := sum(isinstance(item, dict) for _, item in _items(cursor)):
+                note("KeyIgnored", f"{keys[-1]!r} with {rows:,}")
         elif keys[-1] == key:
             raise BadFile(cursor.line, f"the value of {key!r} is not a list of rows")
         else:
@@ -59,6 +92,7 @@ class _Cursor:
         self._buffer = ""
         self._at = 0
         self.line = 1
+        self.last_size = 0  # The last value had this many characters.
 
     def _read_more(self) -> bool:
         rest = self._buffer[self._at :]
@@ -81,6 +115,10 @@ class _Cursor:
             if self._at < len(self._buffer) or not self._read_more():
                 return self._buffer[self._at : self._at + 1]
 
+    def comes_next(self, pattern: re.Pattern[str]) -> bool:
+        """Returns whether the text that has been read ahead starts with the pattern."""
+        return bool(pattern.match(self._buffer, self._at))
+
     def take(self, character: str) -> bool:
         """Moves past the character if it comes next, and returns whether it did."""
         found = self.peek() == character
@@ -92,13 +130,14 @@ class _Cursor:
             found = repr(self.peek()) if self.peek() else "the end of the file"
             raise BadFile(self.line, f"not valid JSON: expected {character!r} and found {found}")
 
-    def value(self, hint: str = "") -> tuple[int, Any]:
+    def value(self, too_large: str = TOO_LARGE, limit: int = MAX_ROW_CHARACTERS) -> tuple[int, Any]:
         """Returns the next value with its line number. A value that is nested too deeply comes as its BadRow."""
         self.peek()
         line = self.line
-        value, end = self._decode(hint)
-        if end - self._at > MAX_ROW_CHARACTERS:
-            raise BadFile(line, TOO_LARGE + hint)
+        value, end = self._decode(too_large, limit)
+        self.last_size = end - self._at
+        if self.last_size > limit:
+            raise BadFile(line, too_large)
         try:
             check_depth(value, self._buffer[self._at : end])
         except BadRow as error:
@@ -106,7 +145,7 @@ class _Cursor:
         self._move_to(end)
         return line, value
 
-    def _decode(self, hint: str) -> tuple[Any, int]:
+    def _decode(self, too_large: str, limit: int) -> tuple[Any, int]:
         more = True
         while True:
             try:
@@ -121,8 +160,8 @@ class _Cursor:
                 if not (cut_short and more):
                     line = self.line + self._buffer.count("\n", self._at, error.pos)
                     raise BadFile(line, f"not valid JSON: {error.msg.removesuffix(' at')} here") from None
-                if len(self._buffer) - self._at > MAX_ROW_CHARACTERS:
-                    raise BadFile(self.line, TOO_LARGE + hint) from None
+                if len(self._buffer) - self._at > limit:
+                    raise BadFile(self.line, too_large) from None
             except ValueError:
                 raise BadFile(self.line, "a number has too many digits; put it in quotes") from None
             more = self._read_more()

@@ -1,41 +1,124 @@
 """This module streams the rows of a local file, each with its line number."""
 
+import bz2
 import gzip
+import io
+import itertools
+import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from lorakeet.data import Format
+from lorakeet.data import Dataset, Format
 from lorakeet_trainer.data.csv_rows import csv_rows
 from lorakeet_trainer.data.errors import BadFile, BadRow
 from lorakeet_trainer.data.json_rows import json_rows
+from lorakeet_trainer.data.json_tables import TABLE_START, table_rows
+from lorakeet_trainer.data.left_out import Note
+from lorakeet_trainer.data.table import HEADER_LINES
+from lorakeet_trainer.data.text_syntax import check_plain
 from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, check_utf8, parse_json
 
 # A row that cannot be parsed comes as its BadRow, so that reading can go on.
-Rows = Iterator[tuple[int, Any]]
+Rows = Iterator[tuple[int | str, Any]]
 
 
-def read_rows(path: Path, form: Format, json_key: str | None, is_header: Callable[[list[str]], bool]) -> Rows:
-    """Yields each row of a file with its line number. In Parquet and Arrow files, the number is the row's, from 1."""
-    number = 0
+def read_rows(path: Path, form: Format, dataset: Dataset, is_header: Callable[[list[str]], bool], note: Note) -> Rows:
+    """Yields each row of a file with its line number. In Parquet, Arrow and Excel files, the number is the row's."""
+    last = 0
     try:
-        if form in ("parquet", "arrow"):
-            for number, row in enumerate(_table_rows(path, form), start=1):
-                yield number, row
-            return
-        opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            if form == "json":
-                rows = json_rows(file, json_key)
-            elif form == "csv":
-                rows = csv_rows(_whole_lines(file), is_header)
-            else:
-                rows = _line_rows(file, _jsonl_row if form == "jsonl" else lambda line: {"text": line})
-            for number, row in rows:
-                yield number, row
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadFile(number + 1, f"cannot read the file: {error}") from None
+        for number, row in _rows(path, form, dataset, is_header, note):
+            last = number if isinstance(number, int) else last
+            yield number, row
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise BadFile(last + 1, f"cannot read the file: {error}") from None
+
+
+def _rows(path: Path, form: Format, dataset: Dataset, is_header: Callable[[list[str]], bool], note: Note) -> Rows:
+    # These two readers' libraries take memory and time that the text formats do not need.
+    if form in ("parquet", "arrow"):
+        from lorakeet_trainer.data.arrow_rows import arrow_rows
+
+        yield from enumerate(arrow_rows(path, form), start=1)
+        return
+    if form == "xlsx":
+        from lorakeet_trainer.data.xlsx_rows import xlsx_rows
+
+        yield from xlsx_rows(path, dataset.sheet, is_header, note)
+        return
+    # A template can pick its text out of an object of any form, so its names do not show that one is a table.
+    names_table = (lambda _: False) if dataset.template else is_header
+    if form == "text" and dataset.format == "auto":
+        check_plain(_first_lines(path, HEADER_LINES), is_header, note)
+    with _open(path) as file:
+        if form == "json" or (form == "jsonl" and _is_one_value(_first_lines(path, 2), names_table)):
+            yield from json_rows(file, dataset.json_key, names_table, note)
+        elif form == "csv":
+            yield from csv_rows(_whole_lines(file), is_header, note)
+        elif form == "document":
+            yield from _document(file)
+        else:
+            yield from _line_rows(file, _jsonl_row if form == "jsonl" else lambda line: {"text": line})
+
+
+def _open(path: Path) -> IO[str]:
+    """Opens a text file. Its first bytes say how it is compressed, since downloads often lose or keep an ending."""
+    with path.open("rb") as file:
+        start = file.read(10)
+    stream: Any
+    if start.startswith(b"\x1f\x8b"):
+        stream = gzip.open(path)  # noqa: SIM115
+    elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", start):
+        stream = bz2.open(path)  # noqa: SIM115
+    elif start.startswith(b"\xfd7zXZ\0"):
+        stream = lzma.open(path)  # noqa: SIM115
+    elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):
+        import pyarrow
+
+        stream = pyarrow.input_stream(str(path), compression="zstd")
+    else:
+        stream = path.open("rb")
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _first_lines(path: Path, count: int) -> list[str]:
+    """Returns the first lines up to `count` that are not blank, with those that are. It stops at one that is cut."""
+    lines = []
+    with _open(path) as file:
+        for line in itertools.islice(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1000):
+            lines.append(line)
+            count -= bool(line.strip())
+            if not count or not line.endswith("\n"):
+                break
+    return lines
+
+
+def _is_one_value(top: list[str], is_header: Callable[[list[str]], bool]) -> bool:
+    """Returns whether a file that is named as JSONL starts like an array, indented JSON or one whole table."""
+    if not (lines := [line.strip() for line in top if line.strip()]):
+        return False
+    first = lines[0]
+    if first == "{" or re.match(r"\[\s*(\{|$)", first):
+        return len(lines) == 1 or not first.endswith("]")
+    if len(lines) > 1 or not TABLE_START.match(first):
+        return False
+    try:
+        return table_rows(parse_json(first), is_header) is not None
+    except BadRow:
+        return len(top[-1]) == MAX_ROW_CHARACTERS and first.partition(":")[2].lstrip().startswith('{"0"')
+
+
+def _document(file: IO[str]) -> Rows:
+    text = file.read(MAX_ROW_CHARACTERS + 1)
+    check_utf8(text, 1)
+    if len(text) > MAX_ROW_CHARACTERS:
+        yield 1, BadRow("the document is over the limit of 8 Mi characters; split it into several files")
+    elif "\0" in text:
+        raise BadFile(1, "not UTF-8 text; save the file as UTF-8, or leave it out with a glob")
+    else:
+        yield 1, {"text": text}
 
 
 def _lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:
@@ -74,34 +157,3 @@ def _jsonl_row(line: str) -> Any:
     if line.strip() in ("[", "{") or line.startswith("[{"):
         raise BadRow("JSONL has one object on each line; for an array or indented JSON, set `format: json`")
     return parse_json(line)
-
-
-def _table_rows(path: Path, form: Format) -> Iterator[Any]:
-    import pyarrow  # It takes 40 MB, which text formats do not need.
-    import pyarrow.parquet
-
-    try:
-        if form == "parquet":
-            batches = pyarrow.parquet.ParquetFile(path, pre_buffer=False).iter_batches(batch_size=256)
-        else:
-            source = pyarrow.memory_map(str(path))
-            if source.read_at(6, 0) == b"ARROW1":
-                reader = pyarrow.ipc.open_file(source)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pyarrow.ipc.open_stream(source)
-        for batch in batches:
-            for start in range(0, batch.num_rows, 256):
-                for row in batch.slice(start, 256).to_pylist():
-                    yield {column: _without_nulls(value) for column, value in row.items()}
-    except pyarrow.ArrowException as error:
-        raise OSError(f"it is not valid {form.title()} ({error}); export it again, or set `format`") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Drops the nulls that Arrow gives an object for the other objects' keys. A chat template would print them."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_nulls(item) for item in value]
-    return value

@@ -14,18 +14,24 @@ from urllib.parse import urlsplit
 
 from lorakeet.data import Dataset, Format
 from lorakeet.errors import Failure, Reason
+from lorakeet.operating import Output
 from lorakeet.uris import join_uri, split_uri, without_query
-from lorakeet_trainer.data.layout import EXTENSIONS, choose_files, format_of, matching
+from lorakeet_trainer.data.file_names import EXTENSIONS, format_of, is_hidden, is_metadata
+from lorakeet_trainer.data.layout import Choice, choose_by_glob, choose_files
+from lorakeet_trainer.data.left_out import mention, warn
+from lorakeet_trainer.data.own_files import output_folders, own_files
 from lorakeet_trainer.storage.hub import hub_client, hub_errors
-from lorakeet_trainer.storage.store import Store, StoreUnavailable, local_path
+from lorakeet_trainer.storage.store import Store, StoreUnavailable, local_path, room_in
 
 
 @dataclass(frozen=True)
 class DataFile:
     """A data file is one file of a data set, wherever it is stored."""
 
-    name: str  # Messages show this name.
+    name: str  # Errors show this name.
+    path: str  # Warnings show this shorter one, below the data set's folder.
     format: Format
+    dataset: Dataset  # This includes what the data set's card says about reading it.
     fetch: Callable[[Path], Path]  # It takes a scratch folder, and returns a local file.
 
 
@@ -38,29 +44,74 @@ class _Folder:
     is_file: Callable[[str], bool]
     list: Callable[[], list[str]]
     fetch: Callable[[str, Path], Path]
+    local: Path | None = None
 
 
-def data_files(dataset: Dataset, scratch: Path) -> list[DataFile]:
-    """Returns the files of a data set in the order in which they are read. It fetches none of them."""
+def data_files(dataset: Dataset, output: Output, scratch: Path, notify: Callable[[str, str], None]) -> list[DataFile]:
+    """Returns the files of a data set in the order in which they are read, and names those that it leaves out."""
     scheme = split_uri(dataset.uri)[0]
     folder = {"https": _web, "hf": _hub}.get(scheme, _store)(dataset)
     shown = without_query(dataset.uri)
-    if folder.inside:
-        if dataset.subset or dataset.split:
-            raise _invalid(f"{shown}: `split` and `subset` choose inside a folder or Hub data set; remove them here")
-        paths = [folder.inside] if folder.is_file(folder.inside) else matching(folder.inside, folder.list())
-        if not paths:
-            raise _invalid(f"no file matches {shown}; check the path and its letter case")
-    elif not (found := folder.list()):
+    if folder.inside and (dataset.subset or dataset.split):
+        raise _invalid(f"{shown}: `split` and `subset` choose inside a folder or Hub data set; remove them here")
+    if folder.inside and folder.is_file(folder.inside):
+        return [_data_file(dataset, folder, folder.inside)]
+
+    def read(path: str) -> str:
+        return _fetch(folder, path, scratch).read_text("utf-8-sig", "replace")
+
+    found = folder.list()
+    if not found and not folder.inside:
         raise _invalid(f"there is no file or folder at {shown}; check the path and its letter case")
-    else:
-        try:
-            paths = choose_files(
-                dataset, found, lambda path: folder.fetch(path, scratch).read_text("utf-8-sig", "replace")
-            )
-        except (LookupError, json.JSONDecodeError) as error:
-            raise _invalid(f"{shown}: {error}") from None
-    return [_data_file(dataset, folder, path) for path in paths]
+    outputs = output_folders(folder.uri, output)
+    own = own_files(found, read) | {f"{prefix}latest.json" for prefix in outputs if prefix}.intersection(found)
+    mention(shown, "files that Lorakeet wrote, which are not data", sorted(own))
+    found = [path for path in found if path not in own]
+    outside = [path for path in found if not path.startswith(tuple(filter(None, outputs)))]
+    # The data itself may be kept in the output folder.
+    holds_data = any(format_of(path) and not is_metadata(path) and not is_hidden(path) for path in outside)
+    choice = _choose(dataset, folder, outside if holds_data else found, read)
+    if folder.inside:
+        choice.elsewhere |= choose_by_glob(dataset, folder.inside, found).elsewhere
+    dataset = dataset.model_copy(update=choice.settings)
+    files = [_data_file(dataset, folder, path) for path in choice.files]
+    _account_for(shown, found, choice, notify)
+    return files
+
+
+def _choose(dataset: Dataset, folder: _Folder, paths: list[str], read: Callable[[str], str]) -> Choice:
+    shown = without_query(dataset.uri)
+    try:
+        choice = choose_by_glob(dataset, folder.inside, paths) if folder.inside else choose_files(dataset, paths, read)
+    except (LookupError, json.JSONDecodeError) as error:
+        _refuse_dead_links(folder, [path for path in paths if format_of(path) and not is_hidden(path)])
+        raise _invalid(f"{shown}: {error}") from None
+    if not choice.files:
+        raise _invalid(f"no file matches {shown}; check the path and its letter case")
+    _refuse_dead_links(folder, choice.files)
+    return choice
+
+
+def _refuse_dead_links(folder: _Folder, paths: list[str]) -> None:
+    for path in paths:
+        if folder.local and (link := folder.local / path).is_symlink() and not link.exists():
+            raise _invalid(f"{link} is a link to {link.readlink()}, which does not exist; mend the link, or remove it")
+
+
+def _account_for(shown: str, paths: list[str], choice: Choice, notify: Callable[[str, str], None]) -> None:
+    """Warns of each file that might have been data, and logs the others."""
+    left = sorted(set(paths) - set(choice.files))
+    mention(shown, "files outside this split, subset or glob", [path for path in left if path in choice.elsewhere])
+    left = [path for path in left if path not in choice.elsewhere]
+    # A license.txt among other text files may be one of them.
+    prose = {format_of(path) for path in choice.files} & {"text", "document"}
+    usual = {p for p in left if is_hidden(p) or p == "README.md" or (is_metadata(p) and format_of(p) not in prose)}
+    mention(shown, "files that are not data", sorted(usual))
+    if ignored := [path for path in left if path not in usual]:
+        # Files with a data format come first, in case the warning has no room for all.
+        warn(notify, "FileIgnored", shown, sorted(ignored, key=lambda path: not format_of(path)))
+    for reason, message in choice.warnings.items():
+        notify(reason, f"{shown}: {message}")
 
 
 def _data_file(dataset: Dataset, folder: _Folder, path: str) -> DataFile:
@@ -70,7 +121,15 @@ def _data_file(dataset: Dataset, folder: _Folder, path: str) -> DataFile:
         raise _invalid(f"{name}: cannot tell the format; set `format`, or save it as one of {', '.join(EXTENSIONS)}")
     if dataset.json_key and form != "json":
         raise _invalid(f"{name}: `jsonKey` is for JSON files, and this is read as {form}; set `format: json`")
-    return DataFile(name, form, lambda scratch: folder.fetch(path, scratch))
+    if dataset.sheet and form != "xlsx":
+        raise _invalid(f"{name}: `sheet` is for Excel workbooks, and this is read as {form}; remove it")
+    return DataFile(name, path, form, dataset, partial(_fetch, folder, path))
+
+
+def _fetch(folder: _Folder, path: str, scratch: Path) -> Path:
+    _refuse_dead_links(folder, [path])
+    with room_in(scratch):
+        return folder.fetch(path, scratch)
 
 
 def _invalid(message: str) -> Failure:
@@ -87,14 +146,17 @@ def _store(dataset: Dataset) -> _Folder:
     opened = partial(Store, reason=Reason.INVALID_DATASET, secret=dataset.secret_ref)
     parent, slash, last = dataset.uri.rpartition("/")
     local = local_path(dataset.uri)
-    exact = local.is_file() if local else bool(last and split_uri(dataset.uri)[2]) and opened(parent).exists(last)
+    if local:
+        exact = local.is_file() or (local.is_symlink() and not local.exists())
+    else:
+        exact = bool(last and split_uri(dataset.uri)[2]) and opened(parent).exists(last)
     if exact:
         folder = parent + slash
         inside = last
     else:
         folder, inside = (dataset.uri, "") if local and local.is_dir() else _split_glob(dataset.uri)
     store = opened(folder or ".")
-    return _Folder(store.uri, inside, lambda _: exact, lambda: [entry.path for entry in store.list()], store.fetch)
+    return _Folder(store.uri, inside, lambda _: exact, store.names, store.fetch, store.local)
 
 
 def _hub(dataset: Dataset) -> _Folder:
@@ -127,7 +189,7 @@ def _web(dataset: Dataset) -> _Folder:
             with urllib.request.urlopen(dataset.uri.replace(" ", "%20"), timeout=60) as response:
                 if response.headers.get_content_type() == "text/html":
                     raise _invalid(f"{shown} is a web page; use the address of the raw file")
-                with target.open("wb") as file:
+                with room_in(scratch), target.open("wb") as file:
                     shutil.copyfileobj(response, file)
                 if response.length:
                     raise StoreUnavailable(f"the download of {shown} ended early")

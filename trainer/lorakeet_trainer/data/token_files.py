@@ -12,6 +12,7 @@ import numpy as np
 
 from lorakeet_trainer.data.encode import Tokens
 from lorakeet_trainer.data.sequence import Example, Sequence
+from lorakeet_trainer.storage.store import room_in
 
 _TARGET_BIT = 31
 _FLUSH_TOKENS = 1 << 16
@@ -54,8 +55,9 @@ class TokenWriter:
         self.targets += self._mask.count(1)
         packed = np.array(self._ids, "<u4") | (np.array(self._mask, "<u4") << _TARGET_BIT)
         for path, values in zip(self.paths, (packed, np.array(self._ends, "<i8")), strict=True):
-            with path.open("ab") as file:
-                values.tofile(file)
+            # numpy's `tofile` would not report a disk that fills under its last block.
+            with room_in(path.parent), path.open("ab") as file:
+                file.write(values.tobytes())
         del self._ids[:], self._mask[:], self._ends[:]
 
 

@@ -1,6 +1,9 @@
 """This module reads and writes a folder of files, in an object store or on a file system."""
 
+import builtins
+import errno
 import hashlib
+import os
 import re
 import shutil
 import uuid
@@ -63,6 +66,19 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+@contextmanager
+def room_in(scratch: Path) -> Iterator[None]:
+    """Turns a scratch disk that is full into a Failure."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        fix = "free some space, or set TMPDIR to a folder on a larger disk"
+        message = f"the scratch disk is full at {scratch} ({error.strerror}); {fix}"
+        raise Failure(Reason.OUTPUT_NOT_WRITABLE, message) from None
+
+
 class Store:
     """A store is the folder at one URI. Its failures carry `reason`, which says if it is a model, data or an output."""
 
@@ -103,6 +119,15 @@ class Store:
             found = [meta for page in self._store.list(key or None) for meta in page]
         entries = [Entry(meta["path"].removeprefix(key).lstrip("/"), meta["size"], meta["e_tag"]) for meta in found]
         return sorted((entry for entry in entries if entry.path), key=lambda entry: entry.path)
+
+    def names(self) -> builtins.list[str]:
+        """Returns every file's path, sorted. Unlike `list`, it includes dead links, and no marker of a folder."""
+        paths = {entry.path for entry in self.list()}  # This refuses links that form a loop.
+        if self.local:
+            found = (Path(top, name) for top, _, names in os.walk(self.local, followlinks=True) for name in names)
+            # Opening a pipe would wait for ever.
+            paths |= {str(path.relative_to(self.local)) for path in found if path.is_file() or not path.exists()}
+        return sorted(paths - {path[:at] for path in paths for at, sign in enumerate(path) if sign == "/"})
 
     def exists(self, path: str) -> bool:
         with self._explained(path):
