@@ -6,11 +6,15 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
+from lorakeet.errors import Failure
+from lorakeet.manifest import load_manifest
 from lorakeet_trainer.export.formats import shards
+from lorakeet_trainer.export.stage import export
+from lorakeet_trainer.process.reporter import Reporter
 from tests.support.hub import files_of, hub
-from tests.support.models import ARCHITECTURES, load_plain, rows
+from tests.support.models import ARCHITECTURES, CHATML, load_plain, make_tokenizer, rows
 from tests.support.project import assert_merged, jsonl, load_adapted
 
 MERGE = {"output": {"merge": True}}
@@ -118,10 +122,53 @@ def test_merge_is_added_to_a_finished_run_done_once_and_mended(project):
     assert_merged(project.run(**MERGE).merged, project.models(), ran.adapter)
 
 
-def test_a_damaged_adapter_is_not_merged(project):
-    weights = project.run().adapter / "adapter_model.safetensors"
+def test_a_merged_model_that_was_damaged_at_its_size_is_merged_again_and_an_edit_is_kept(project):
+    ran = project.run(**MERGE)
+    whole = files_of(ran.merged)
+    (ran.merged / "model.safetensors").write_bytes(whole["model.safetensors"][:-4] + b"oops")
+    (ran.merged / "README.md").write_text("our card")
+    assert files_of(project.run(**MERGE).merged) == whole
+    assert files_of(ran.merged.parent / "replaced/1/merged") == {"README.md": b"our card"}
+
+
+def test_a_damaged_adapter_is_neither_merged_nor_published(project):
+    ran = project.run()
+    weights = ran.adapter / "adapter_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
-    assert "is damaged" in project.run(code=2, **MERGE).ready["message"]
+    live = project.folder / "live"
+    output = {"uri": str(project.folder / "out"), "merge": True, "publish": [{"uri": str(live)}]}
+    spec = load_manifest(project.manifest(output=output)).spec
+    with pytest.raises(Failure, match=r"is damaged.*run the job again"):
+        export(spec, ran.status["runId"], Reporter(), project.folder)
+    assert not list(live.glob("*")) and not (ran.adapter.parent / "merged").exists()
+    assert_merged(project.run(output=output).merged, project.models(), live)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3"])
+def test_a_new_eos_and_pad_token_are_in_the_config(project, kind):
+    ran = project.run(base=project.models(kind, chat=False), tokenizer=TOKENS, **MERGE)
+    config = AutoConfig.from_pretrained(ran.merged).get_text_config()
+    ids = AutoTokenizer.from_pretrained(ran.merged).convert_tokens_to_ids(["<stop>", "[PAD]"])
+    assert [config.eos_token_id, config.pad_token_id] == ids
+
+
+def test_named_chat_templates_are_merged_and_published(project):
+    base = shutil.copytree(project.models(), project.folder / "base")
+    make_tokenizer(templates := {"default": CHATML, "tool_use": "tools: " + CHATML}).save_pretrained(base)
+    targets = [{"uri": content, "content": content} for content in ("adapter", "merged")]
+    ran = project.run(base=base, output={"publish": targets})
+    for folder in (ran.merged, project.folder / "adapter", project.folder / "merged"):
+        assert AutoTokenizer.from_pretrained(folder).chat_template == templates
+    project.run(output={"publish": targets}, lora={"rank": 2})
+    assert AutoTokenizer.from_pretrained(project.folder / "merged").chat_template == CHATML
+
+
+def test_weights_that_overflow_16_bits_are_not_merged(project):
+    base = shutil.copytree(project.models(), project.folder / "base")
+    load_plain(base, dtype=torch.float16).save_pretrained(base)
+    spec = {"lora": {"alpha": 1e6}, "training": {"maxSteps": 1, "learningRate": 100}}
+    ran = project.run(code=1, base=base, **spec, **MERGE)
+    assert "too large for float16" in ran.ready["message"] and not list(project.folder.rglob("merged.json"))
 
 
 @pytest.mark.parametrize(

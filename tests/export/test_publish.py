@@ -98,7 +98,7 @@ def test_places_that_would_do_harm_are_refused(project):
     assert "names the base model" in project.refusal("InvalidSpec", **to(f"{project.models()}/", "merged"))
     assert "not a folder" in project.refusal("OutputNotWritable", **to("rows.jsonl/live"))
     live = project.write("live/adapter_config.json", "{}").parent
-    assert "did not write" in project.run(code=2, **to(live, "merged")).ready["message"]
+    assert "did not write" in project.refusal("OutputNotWritable", **to(live, "merged"))
     assert files_of(live) == {"adapter_config.json": b"{}"}
 
 

@@ -19,15 +19,18 @@ from lorakeet_trainer.data.pipeline import Pipeline
 from lorakeet_trainer.data.token_files import TokenWriter
 from lorakeet_trainer.device import host
 from lorakeet_trainer.export.serving import unmerged_serving_problem
-from lorakeet_trainer.export.targets import check_targets
+from lorakeet_trainer.export.stage import check_publishing
+from lorakeet_trainer.export.targets import check_targets, refuse_run_folder
 from lorakeet_trainer.model.footprint import measure
 from lorakeet_trainer.model.init_from import EarlierAdapter
 from lorakeet_trainer.model.inputs import Inputs, open_inputs, versions_line
 from lorakeet_trainer.model.lora import MAIN_ADAPTER, attach, grow_embeddings, lora_config, target_names, trainable
 from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.results.reuse import refresh_generation, reusable_result
 from lorakeet_trainer.storage.run_folder import Plan, RunFolder, check_output
 from lorakeet_trainer.storage.store import file_digest
 from lorakeet_trainer.tracking.trackers import check_trackers
+from lorakeet_trainer.train.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -64,21 +67,28 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     reporter.activity(f"checking the model {spec.model.uri}")
     inputs = open_inputs(spec, scratch)
     inputs.source.weight_files()
-    earlier = EarlierAdapter(spec.lora, scratch / "earlier") if spec.lora.init_from else None
+    earlier = EarlierAdapter(spec.lora, inputs, scratch / "earlier") if spec.lora.init_from else None
+    for warning in earlier.warnings if earlier else ():
+        reporter.notify("InitFromSetting", warning)
     lora = earlier.lora if earlier else spec.lora
     target_names(inputs.skeleton, lora)  # This fails before the data is read, which can take long.
 
     reporter.activity("checking the data")
     pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify)
     report.data, writers = _tokenize(spec, pipeline, inputs, reporter, scratch)
+    check_publishing(spec, inputs, scratch)
+    if message := Schedule(spec.training, report.data.examples).warmup_problem():
+        reporter.notify("LongWarmup", message)
     rows = inputs.vocabulary.trained_rows()
+    if earlier:
+        rows = earlier.with_its_rows(rows)
     adapted = _adapted_skeleton(inputs, lora, rows, spec.model.quantization != "none")
     if message := unmerged_serving_problem(spec, lora, bool(rows)):
         reporter.notify("NeedsMergeToServe", message)
     contents = inputs.identity()
     if earlier:
-        earlier.check_fits(adapted)
-        contents["initFrom"] = earlier.fingerprint
+        earlier.check_fits(adapted, list(rows))
+        contents["initFrom"] = earlier.fingerprint(list(rows))
     files = [path for writer in writers if writer.examples for path in writer.paths]
     contents["tokens"] = {path.name: file_digest(path) for path in files}
     plan = Plan(
@@ -103,16 +113,23 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
 
     report.run_hash = run_hash(job, contents)
     folder = RunFolder(spec.output.uri, run_id(job.metadata.name, report.run_hash), secret=spec.output.secret_ref)
-    if result := folder.result():
+    refuse_run_folder(spec, folder.store.uri)
+    folder.check_promotable()
+    if result := reusable_result(folder, scratch / "finished", reporter.notify, write):
         log.info("run %s is already finished, so it is reused", folder.run_id)
         report.adapter_sha256 = result.adapter_sha256
         report.progress = result.progress
         if write:
+            refresh_generation(folder, result, inputs, plan.stop_ids, scratch)
             folder.remove_working_files()
             folder.promote(result)
         return
     resolved(spec, report.footprint)  # This refuses a job that cannot fit.
     if write:
+        if folder.store.list("checkpoints") and (begun := folder.read("tokens/plan.json", Plan)):
+            # The base's stop tokens decide which rows are trained. If they were edited, the checkpoints must still fit.
+            plan.trained_rows = begun.trained_rows
+            plan.trainable_parameters = begun.trainable_parameters
         folder.store_plan(plan, files)
 
 

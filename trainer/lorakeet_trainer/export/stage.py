@@ -5,27 +5,44 @@ from pathlib import Path
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet_trainer.export.bundle import RUN_AGAIN
-from lorakeet_trainer.export.formats.adapter import adapter_bundle
-from lorakeet_trainer.export.formats.merged import Merged, merged_bundle
-from lorakeet_trainer.export.targets import check_targets, publish
+from lorakeet_trainer.export.formats.adapter import ADAPTER_FILES, adapter_bundle
+from lorakeet_trainer.export.formats.merged import Merged, merged_bundle, merged_patterns
+from lorakeet_trainer.export.targets import check_replaceable, check_targets, publish, refuse_run_folder
+from lorakeet_trainer.model.inputs import Inputs
 from lorakeet_trainer.process.reporter import Reporter
+from lorakeet_trainer.results.soundness import stored_flaw
 from lorakeet_trainer.storage.run_folder import RunFolder
 from lorakeet_trainer.storage.store import LONG_PATIENCE
 
-__all__ = ["Merged", "export"]  # `Merged` was released in this module.
+__all__ = ["Merged", "check_publishing", "export"]  # `Merged` was released in this module.
+
+
+def check_publishing(spec: Spec, inputs: Inputs, scratch: Path) -> None:
+    """Raises a Failure now, before any training, if publishing would replace a file that it may not."""
+    if not spec.output.publish:
+        return
+    folder = scratch / "tokenizer"
+    inputs.save_tokenizer({}, folder)
+    tokenizer = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    for target in spec.output.publish:
+        others = merged_patterns(inputs.source.folder) if target.content == "merged" else ADAPTER_FILES
+        check_replaceable(spec, target, [*tokenizer, *others], scratch / "target")
 
 
 def export(spec: Spec, run_id: str, reporter: Reporter, scratch: Path) -> None:
     """Makes each format that the spec asks for, and copies it to its targets."""
     check_targets(spec, write=True)
     run = RunFolder(spec.output.uri, run_id, LONG_PATIENCE, spec.output.secret_ref)
+    refuse_run_folder(spec, run.store.uri)
     if not (result := run.result()):
-        raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"the adapter under {run.store.uri} is gone; {RUN_AGAIN}")
+        raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"the adapter under {run.store.uri} is damaged or gone; {RUN_AGAIN}")
     adapter = run.fetch_adapter(scratch)
-    bundles = {"adapter": adapter_bundle(run, result, adapter)}
+    if flaw := stored_flaw(result, adapter):
+        raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"the adapter under {run.store.uri} {flaw}; {RUN_AGAIN}")
+    bundles = {"adapter": adapter_bundle(run, adapter)}
     if spec.output.merges:
-        bundles["merged"] = merged_bundle(spec.model, run, result, adapter, scratch, reporter.activity)
+        bundles["merged"] = merged_bundle(spec.model, bundles["adapter"], result, adapter, scratch, reporter.activity)
     for target in spec.output.publish:
         reporter.activity(f"publishing to {target.uri}")
-        publish(bundles[target.content], target, scratch / "publishing")
+        publish(spec, bundles[target.content], target, scratch / "publishing")
     reporter.report.exported = True

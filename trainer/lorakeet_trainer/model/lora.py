@@ -19,6 +19,10 @@ MAIN_ADAPTER = "default"  # The tensors' names in a checkpoint contain this.
 _EXPERT_NAMES = {"gate_proj", "up_proj", "down_proj"}
 
 
+class UntiedLora(Lora):
+    """The settings of an earlier adapter that has its own embeddings or head, on a model that ties the two."""
+
+
 def _ends_with(name: str, entry: str) -> bool:
     return name == entry or name.endswith(f".{entry}")
 
@@ -40,15 +44,15 @@ def trained_whole(model: Any, lora: Lora) -> set[str]:
         name for name, module in model.named_modules() if is_text(name) and list(module.parameters(recurse=False))
     ]
     names = {name for entry in lora.modules_to_save for name in _matches(model, "modulesToSave", entry, owners)}
-    ends = set(_embedding_names(model))
-    return names | ends if _is_tied(model) and names & ends else names
+    ends = set(embedding_names(model))
+    return names | ends if is_tied(model) and names & ends and not isinstance(lora, UntiedLora) else names
 
 
-def _embedding_names(model: Any) -> tuple[str, str]:
+def embedding_names(model: Any) -> tuple[str, str]:
     return name_of(model, model.get_input_embeddings()), name_of(model, model.get_output_embeddings())
 
 
-def _is_tied(model: Any) -> bool:
+def is_tied(model: Any) -> bool:
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 
 
@@ -106,8 +110,8 @@ def lora_config(model: Any, lora: Lora, rows: list[int], quantized: bool) -> Any
     """Returns peft's settings for a model that has no adapter yet. `rows` are the embeddings to train."""
     whole = trained_whole(model, lora)
     targets = target_names(model, lora)
-    tied = _is_tied(model)
-    embedding, head = _embedding_names(model)
+    tied = is_tied(model)
+    embedding, head = embedding_names(model)
     # `modulesToSave` wins over training single rows. peft carries the rows of a tied embedding over to the head.
     by_rows = [name for name in ([embedding] if tied else [embedding, head]) if rows and name not in whole]
     if rows and (clash := targets & {embedding, head}):
@@ -129,7 +133,7 @@ def lora_config(model: Any, lora: Lora, rows: list[int], quantized: bool) -> Any
         fan_in_fan_out=all(isinstance(model.get_submodule(name), Conv1D) for name in targets),
         modules_to_save=_short_form(model, whole) if whole else None,
         trainable_token_indices=dict.fromkeys(by_rows, rows) or None,
-        ensure_weight_tying=tied and embedding in whole,
+        ensure_weight_tying=tied and embedding in whole and not isinstance(lora, UntiedLora),
     )
 
 

@@ -1,6 +1,7 @@
 """The model's structure, built from its configuration with no weights."""
 
 import copy
+import inspect
 import re
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from lorakeet.recipe import BaseModelSpec
 # A config.json may name kernels that transformers would fetch from the Hub and run. These options take its defaults.
 BUILT_IN_KERNELS: dict[str, Any] = {"attn_implementation": None, "experts_implementation": None}
 _OTHER_MODALITY = re.compile(r"(^|[._])(vision|visual|audio|image|multi_modal|projector)([._]|$)")
+# MPT, Whisper's decoder, the GPT-2 family, OLMo and ChatGLM give their limit on positions these names.
+_POSITION_LIMITS = ("max_seq_len", "max_target_positions", "n_positions", "max_sequence_length", "seq_length")
 _ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)(\.|$)")
 
 
@@ -90,4 +93,10 @@ def name_of(model: nn.Module, module: nn.Module) -> str:
 
 
 def max_positions(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    """Returns the most tokens that the model takes, or None if it has no limit."""
+    text = config.get_text_config()
+    # A key that the class does not declare limits nothing, as with the `seq_length` that BLOOM was trained at.
+    declared = inspect.signature(type(text)).parameters
+    names = ["max_position_embeddings", *(name for name in _POSITION_LIMITS if name in declared)]
+    limits = (getattr(text, name, None) for name in names)
+    return next((int(limit) for limit in limits if limit and limit > 0), None)

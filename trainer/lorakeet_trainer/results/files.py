@@ -13,7 +13,7 @@ from lorakeet.reports import Notice
 from lorakeet.status import Progress, utc_now
 from lorakeet.uris import without_queries
 from lorakeet_trainer.model.adapter import Adapter
-from lorakeet_trainer.model.inputs import versions
+from lorakeet_trainer.model.inputs import Inputs, versions
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import auto_class
 from lorakeet_trainer.process.world import World
@@ -21,7 +21,16 @@ from lorakeet_trainer.results.answers import Answer
 from lorakeet_trainer.results.model_card import model_card
 from lorakeet_trainer.results.page import report_page
 from lorakeet_trainer.storage.metrics import MetricsRow, metrics_file
-from lorakeet_trainer.storage.run_folder import ADAPTER_FILE, METRICS, REPORT, File, Result, RunFolder, TrainingRecord
+from lorakeet_trainer.storage.run_folder import (
+    ADAPTER_FILE,
+    GENERATION_FILE,
+    METRICS,
+    REPORT,
+    File,
+    Result,
+    RunFolder,
+    TrainingRecord,
+)
 
 
 @dataclass(frozen=True)
@@ -87,18 +96,18 @@ def _write_adapter(config: RunConfig, adapter: Adapter, results: Path) -> None:
     settings.inference_mode = True
     settings.save_pretrained(folder)
     config.inputs.save_tokenizer(config.plan.contents, folder)
-    _write_generation_config(config, folder)
+    write_generation_config(config.inputs, config.plan.stop_ids, results / GENERATION_FILE)
 
 
-def _write_generation_config(config: RunConfig, adapter: Path) -> None:
-    source = config.inputs.source.folder / "generation_config.json"
-    stops = config.plan.stop_ids
+def write_generation_config(inputs: Inputs, stops: list[int], path: Path) -> None:
+    """Writes the base model's settings for generation, with the run's stop tokens."""
+    source = inputs.source.folder / "generation_config.json"
     settings = json.loads(source.read_bytes()) if source.exists() else {}
     settings.pop("_from_model_config", None)  # With this, transformers would derive it from the base model again.
     settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-    if (pad := config.inputs.vocabulary.tokenizer.pad_token_id) is not None:
+    if (pad := inputs.vocabulary.tokenizer.pad_token_id) is not None:
         settings["pad_token_id"] = pad
-    (adapter / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    path.write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _recorded_spec(spec: Spec) -> Json:

@@ -6,6 +6,7 @@ A small JSON file, written last, commits each thing. Nothing without one is read
 import json
 import logging
 import os
+import tempfile
 import uuid
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 ADAPTER_FILE = "adapter/adapter_model.safetensors"
+GENERATION_FILE = "adapter/generation_config.json"
+LATEST = "latest.json"
 METRICS = "metrics.jsonl"
 REPORT = "report.html"
 
@@ -117,8 +120,22 @@ class Result(Stored):
     def adapter_sha256(self) -> str:
         return self.files[ADAPTER_FILE].sha256
 
+    @property
+    def adapter_files(self) -> dict[str, File]:
+        """Returns the files of `adapter/` that must stay as they were written. People edit the model card."""
+        return {
+            name: file
+            for name, file in self.files.items()
+            if name.startswith("adapter/") and name != "adapter/README.md"
+        }
+
 
 S = TypeVar("S", bound=Stored)
+
+
+def stored_digest(store: Store, path: str) -> str:
+    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+        return file_digest(store.fetch(path, Path(scratch)))
 
 
 def check_output(uri: str, secret: SecretRef | None, write: bool) -> None:
@@ -150,10 +167,6 @@ class RunFolder:
         return kind.parse(self.store.read(path), join_uri(self.store.uri, path))
 
     def store_plan(self, plan: Plan, token_files: list[Path]) -> None:
-        if self.store.exists("run.json"):
-            log.warning("run %s has lost part of its adapter, so it is trained again", self.run_id)
-            self.store.delete("attempts/winner.json")
-            self.store.delete("run.json")
         for path in token_files:
             self.store.write(f"tokens/{path.name}", path)
         self.store.write("tokens/plan.json", plan.to_bytes())
@@ -185,13 +198,47 @@ class RunFolder:
             raise Superseded(f"another trainer has taken over {self.store.uri}")
 
     def result(self) -> Result | None:
-        """Returns the finished run's record, if its adapter is all there."""
-        if not (result := self.read("run.json", Result)):
-            return None
-        sizes = {f"adapter/{entry.path}": entry.size for entry in self.store.list("adapter")}
-        needed = {name: file for name, file in result.files.items() if name.startswith("adapter/")}
-        needed.pop("adapter/README.md", None)  # People edit the model card.
-        return result if all(sizes.get(name) == file.size for name, file in needed.items()) else None
+        """Returns the finished run's record, if its adapter is all there and as it was written."""
+        result = self.read("run.json", Result)
+        return result if result and not self.damaged(result.adapter_files) else None
+
+    def damaged(self, files: dict[str, File]) -> list[str]:
+        """Returns those of the run's files that are gone, or have another digest. It reads each one whole."""
+        return [
+            name
+            for name, file in files.items()
+            if not self.store.exists(name) or stored_digest(self.store, name) != file.sha256
+        ]
+
+    def set_aside(self, names: list[str]) -> str:
+        """Copies the files that exist to a new folder under `replaced/`, and returns that folder's URI."""
+        taken = (entry.path.partition("/")[0] for entry in self.store.list("replaced"))
+        folder = f"replaced/{max((int(number) for number in taken if number.isdigit()), default=0) + 1}"
+        for name in filter(self.store.exists, names):
+            with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+                self.store.write(f"{folder}/{name}", self.store.fetch(name, Path(scratch)))
+        return join_uri(self.store.uri, folder)
+
+    def set_result_aside(self) -> str:
+        """Copies all that training the run again would replace, and returns the copy's URI."""
+        adapter = [f"adapter/{entry.path}" for entry in self.store.list("adapter")]
+        return self.set_aside([*adapter, METRICS, REPORT, "run.json"])
+
+    def reopen(self) -> str:
+        """Makes a finished run an unfinished one, which is not promoted. Returns the URI of a copy of its result."""
+        copy = self.set_result_aside()
+        if self._promoted() == self.run_id:
+            self._output.delete(LATEST)
+        self.store.delete("attempts/winner.json")
+        self.store.delete("run.json")
+        return copy
+
+    def amend(self, result: Result, name: str, path: Path) -> None:
+        """Replaces one file of a finished run, and enters it in the run's record."""
+        self.store.write(name, path)
+        result.files[name] = File.of(path)
+        for record in ("attempts/winner.json", "run.json"):
+            self.store.write(record, result.to_bytes())
 
     def fetch_adapter(self, scratch: Path) -> Path:
         for entry in self.store.list("adapter"):
@@ -217,13 +264,13 @@ class RunFolder:
         if not (result := self.result()):
             if not (result := self.read("attempts/winner.json", Result)):
                 return None
-            for name in result.files:
+            for name, file in result.files.items():
                 staged = f"staged/{result.attempt}/{name}"
                 if result.attempt == self.attempt:
                     self.store.write(name, scratch / name)
-                elif self.store.exists(staged):
-                    self.store.write(name, self.store.fetch(staged, scratch))
-                elif not self.result():  # The result was deleted by hand.
+                elif self.store.exists(staged) and File.of(path := self.store.fetch(staged, scratch)) == file:
+                    self.store.write(name, path)
+                elif not self.result():  # The result was damaged, or deleted by hand.
                     self.store.delete("attempts/winner.json")
                     return None
             self.store.write("run.json", result.to_bytes())
@@ -235,11 +282,26 @@ class RunFolder:
         for working in ("staged", "checkpoints", "tokens"):
             self.store.delete_folder(working)
 
+    def _promoted(self) -> str | None:
+        """Returns the run that `latest.json` names, or raises a Failure if that file is somebody else's."""
+        if not (content := self._output.read(LATEST)):
+            return None
+        try:
+            return json.loads(content)["runId"]
+        except (ValueError, LookupError, TypeError):
+            problem = f"{join_uri(self._output.uri, LATEST)} is not Lorakeet's, and a run would replace it"
+            raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"{problem}; move it away, or change output.uri") from None
+
+    def check_promotable(self) -> None:
+        """Raises a Failure if promoting the run would replace a file that Lorakeet did not write."""
+        self._promoted()
+
     def promote(self, result: Result) -> None:
         """Makes a committed run the one that `latest.json` names."""
+        self.check_promotable()
         latest = {
             "formatVersion": FORMAT_VERSION,
             "runId": self.run_id,
             "adapter": {"uri": join_uri(self.store.uri, "adapter"), "sha256": result.adapter_sha256},
         }
-        self._output.write("latest.json", json.dumps(latest, indent=2).encode() + b"\n")
+        self._output.write(LATEST, json.dumps(latest, indent=2).encode() + b"\n")

@@ -16,6 +16,7 @@ from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.objectives.objective import Objective
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
+from lorakeet_trainer.results.soundness import NOT_FINITE, flaw_of
 from lorakeet_trainer.storage.checkpoints import Checkpoints, Snapshot
 from lorakeet_trainer.storage.metrics import MetricsRow
 from lorakeet_trainer.tracking.trackers import Trackers
@@ -225,4 +226,21 @@ class Loop:
                     "no evaluation was better than the one before training, so keepBest ships an untrained adapter"
                 )
                 self._reporter.notify("NoImprovement", f"{message}; lower training.learningRate")
+        self._require_sound_adapter()
         self._publish_progress()
+
+    def _require_sound_adapter(self) -> None:
+        """Raises a Failure for an adapter that must not be shipped. No loss has yet seen the last step's update."""
+        state = self._state
+        chosen = self._spec.evaluation.keep_best and state.best_step == 0
+        if not (flaw := flaw_of(self.adapter.parameters.items(), chosen)):
+            return
+        problem = f"after step {state.step} the adapter {flaw}"
+        if flaw == NOT_FINITE:
+            raise self._diverged(problem)
+        if self._checkpoints:
+            self._checkpoints.save_metrics(self.metrics)
+        fix = "name layers in lora.targetModules that the model uses, or raise training.learningRate"
+        if not any(row.get("learningRate") for row in self.metrics):
+            fix = "the warm-up left no step with a rate above zero; set training.warmupSteps to 0, or train for longer"
+        raise Failure(Reason.INVALID_SPEC, f"{problem}: {fix}")

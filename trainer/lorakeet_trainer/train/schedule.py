@@ -43,5 +43,19 @@ class Schedule:
         factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return peak * factors[self._training.scheduler]
 
+    def warmup_problem(self) -> str | None:
+        """Returns a warning if the warm-up takes more than half of the run."""
+        if 2 * self.warmup <= self.total:
+            return None
+        if self._training.warmup_steps is None:
+            fix = "lower training.warmupRatio to 0.1"
+        else:
+            fix = f"lower training.warmupSteps to {self.total // 10}, or train for longer"
+        if self.total == 1:
+            return f"the run's only step is the first of the warm-up, whose rate is zero, so nothing is trained; {fix}"
+        reached = max(self.learning_rate(min(self.warmup + step, self.total)) for step in (0, 1))
+        share = f"most steps are well below training.learningRate, and the highest rate is {reached:.3g}"
+        return f"the warm-up takes {self.warmup} steps and the run has {self.total}, so {share}; {fix}"
+
     def dropout_seed(self, step: int, rank: int) -> int:
         return int(np.random.SeedSequence([self._training.seed, step, rank]).generate_state(1)[0])

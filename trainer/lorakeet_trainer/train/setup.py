@@ -61,10 +61,11 @@ def open_run(
         run.fetch_tokens(plan, scratch)
     with reporter.waiting("waiting for the other pods' downloads") if inputs and world.nodes > 1 else nullcontext():
         world.barrier()
-    earlier = EarlierAdapter(spec.lora, own / "earlier", plan.init_from_commit) if spec.lora.init_from else None
+    inputs = inputs or open_inputs(spec, scratch, plan.model_commit)
+    earlier = EarlierAdapter(spec.lora, inputs, own / "earlier", plan.init_from_commit) if spec.lora.init_from else None
     if earlier:
-        _require_unchanged(plan, "initFrom", earlier.fingerprint, "lora.initFrom")
-    return RunConfig(spec, inputs or open_inputs(spec, scratch, plan.model_commit), plan, earlier, dtype)
+        _require_unchanged(plan, "initFrom", earlier.fingerprint(list(plan.trained_rows)), "lora.initFrom")
+    return RunConfig(spec, inputs, plan, earlier, dtype)
 
 
 def _require_unchanged(plan: Plan, key: str, fingerprint: str, what: str) -> None:
@@ -88,6 +89,7 @@ def load_model(config: RunConfig, fit: Fit, world: World, reporter: Reporter, sc
     except torch.OutOfMemoryError:
         raise fit.out_of_memory("the model's weights do not fit on the GPU") from None
     if config.earlier:
+        config.earlier.lay_over(adapter.peft_tensors(), list(config.plan.trained_rows))
         adapter.load_peft_tensors(config.earlier.tensors)
     adapter.optimizer = build_optimizer(adapter, spec.training, world.device)
     count = sum(parameter.numel() for parameter in adapter.parameters.values())

@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
-from lorakeet.errors import Failure, Reason
-from lorakeet_trainer.export.bundle import ADAPTER_CONFIG, RUN_AGAIN, Bundle
-from lorakeet_trainer.storage.run_folder import ADAPTER_FILE, File, Result, RunFolder
+from lorakeet_trainer.export.bundle import ADAPTER_CONFIG, Bundle
+from lorakeet_trainer.storage.run_folder import File, RunFolder
+from lorakeet_trainer.storage.source import NAMED_TEMPLATES
+
+# These are its files, apart from the tokenizer's and the model card.
+ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "generation_config.json")
 
 
-def adapter_bundle(run: RunFolder, result: Result, adapter: Path) -> Bundle:
+def adapter_bundle(run: RunFolder, adapter: Path) -> Bundle:
     """Returns the files in the fetched `adapter` folder as they are now, since people edit the model card."""
-    files = {path.name: File.of(path) for path in sorted(adapter.iterdir()) if path.is_file()}
-    if files[Path(ADAPTER_FILE).name].sha256 != result.adapter_sha256:
-        problem = f"the adapter under {run.store.uri} is damaged"
-        raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"{problem}; delete it and {RUN_AGAIN}")
+    paths = sorted([*adapter.iterdir(), *adapter.glob(f"{NAMED_TEMPLATES}/*")])
+    files = {path.relative_to(adapter).as_posix(): File.of(path) for path in paths if path.is_file()}
     return Bundle(run, "adapter", files, ADAPTER_CONFIG)

@@ -42,8 +42,9 @@ class Changes:
         self._ends = [name_of(skeleton, module) for module in ends]
         self.embedding, self.head = (f"{name}.weight" for name in self._ends)
         self.was_tied = ends[0].weight is ends[1].weight
-        # An adapter on either of two tied matrices changes that one alone.
-        self.unties = self.was_tied and any("A" in self._parts[name] for name in (self.embedding, self.head))
+        # An adapter on either of two tied matrices changes that one alone, and so does a copy that is not tied.
+        apart = {"A"} if config.get("ensure_weight_tying") else {"A", "whole"}
+        self.unties = self.was_tied and any(apart & self._parts[name].keys() for name in (self.embedding, self.head))
         if self.was_tied and not self.unties:
             self._parts[self.head] |= self._parts[self.embedding]
             self._parts[self.embedding] = self._parts[self.head]

@@ -1,15 +1,21 @@
 """The `merged` format is the base model with the adapter folded in. It is stored once, in the run's `merged/`."""
 
+import json
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import BaseModelSpec
-from lorakeet_trainer.export.bundle import ADAPTER_CONFIG, MODEL_CONFIG, RUN_AGAIN, Bundle
-from lorakeet_trainer.export.formats.shards import merged_files
-from lorakeet_trainer.storage.run_folder import File, Result, RunFolder, Stored
+from lorakeet_trainer.export.bundle import ADAPTER_CONFIG, MODEL_CARD, MODEL_CONFIG, RUN_AGAIN, Bundle
+from lorakeet_trainer.export.formats.shards import BASE_FILES, merged_files, write_json
+from lorakeet_trainer.storage.run_folder import GENERATION_FILE, File, Result, RunFolder, Stored
 from lorakeet_trainer.storage.source import Source
 
+log = logging.getLogger(__name__)
+
+_RECORD = "merged.json"
 _SHADOWING = (ADAPTER_CONFIG, "model.safetensors", "model.safetensors.index.json")
 
 
@@ -20,35 +26,79 @@ class Merged(Stored):
     files: dict[str, File]
 
 
+def merged_patterns(base: Path) -> list[str]:
+    """Returns globs for what a merge of this base replaces, apart from the tokenizer's files and the model card."""
+    copied = [path.name for pattern in BASE_FILES for path in base.glob(pattern)]
+    return [MODEL_CONFIG, "generation_config.json", f"model-{'[0-9]' * 5}.safetensors", *_SHADOWING, *copied]
+
+
 def merged_bundle(
-    model: BaseModelSpec, run: RunFolder, result: Result, adapter: Path, scratch: Path, tell: Callable[[str], None]
+    model: BaseModelSpec, adapter: Bundle, result: Result, fetched: Path, scratch: Path, tell: Callable[[str], None]
 ) -> Bundle:
-    """Returns the run's merged model, and makes it first unless a whole one is stored."""
-    merged = _stored(run, result) or _merge(model, run, result, adapter, scratch, tell)
-    return Bundle(run, "merged", merged.files, MODEL_CONFIG, _SHADOWING)
+    """Returns the run's merged model, and makes it first unless a whole one is stored.
+
+    `fetched` is a local copy of the adapter's folder.
+    """
+    run = adapter.run
+    folder = scratch / "merged"
+    folder.mkdir()
+    if stored := _stored(run, result):
+        files = dict(stored.files)
+        settings = json.loads(run.store.read(f"merged/{MODEL_CONFIG}") or b"")
+    else:
+        files = _merge(model, run, result, fetched, folder, tell)
+        settings = json.loads((folder / MODEL_CONFIG).read_bytes())
+    # The tokenizer comes from the adapter alone: the base's files would bring its special tokens back. These files
+    # may have changed since the weights were merged, as the stop tokens do.
+    small = {name: fetched / name for name in adapter.files if not name.startswith(("adapter_", MODEL_CARD))}
+    _set_special_tokens(settings, result, json.loads((fetched / Path(GENERATION_FILE).name).read_bytes()))
+    small[MODEL_CONFIG] = write_json(folder / MODEL_CONFIG, settings)
+    for name, path in small.items():
+        if files.get(name) != (file := File.of(path)):
+            run.store.write(f"merged/{name}", path)
+            files[name] = file
+    if (merged := Merged(adapter_sha256=result.adapter_sha256, files=files)) != stored:
+        run.store.write(_RECORD, merged.to_bytes())
+    return Bundle(run, "merged", files, MODEL_CONFIG, _SHADOWING)
 
 
 def _stored(run: RunFolder, result: Result) -> Merged | None:
-    merged = run.read("merged.json", Merged)
-    sizes = {entry.path: entry.size for entry in run.store.list("merged")}
-    whole = merged and all(sizes.get(name) == file.size for name, file in merged.files.items())
-    return merged if merged and whole and merged.adapter_sha256 == result.adapter_sha256 else None
+    """Returns the record of the stored model, if that is whole and was made from this adapter."""
+    if not (merged := run.read(_RECORD, Merged)):
+        return None
+    if damaged := run.damaged({f"merged/{name}": file for name, file in merged.files.items()}):
+        log.warning("%s is gone or has changed since it was written, so the model is merged again", damaged[0])
+        run.set_aside([name for name in damaged if not name.endswith(".safetensors")])
+    return None if damaged or merged.adapter_sha256 != result.adapter_sha256 else merged
 
 
 def _merge(
-    model: BaseModelSpec, run: RunFolder, result: Result, adapter: Path, scratch: Path, tell: Callable[[str], None]
-) -> Merged:
-    source = Source(model, scratch / "model", commit=result.inputs.get("modelCommit"))
+    model: BaseModelSpec, run: RunFolder, result: Result, adapter: Path, folder: Path, tell: Callable[[str], None]
+) -> dict[str, File]:
+    """Stores and returns the files that come from the base. The configuration stays in `folder`, to be stored last."""
+    source = Source(model, folder.parent / "model", commit=result.inputs.get("modelCommit"))
     if source.fingerprint() != result.inputs["model"]:
         raise Failure(Reason.MODEL_NOT_FOUND, f"{model.uri} has changed since the run; restore it, or {RUN_AGAIN}")
-    for path in ("merged.json", f"merged/{MODEL_CONFIG}"):
+    for path in (_RECORD, f"merged/{MODEL_CONFIG}"):
         run.store.delete(path)
-    folder = scratch / "merged"
-    folder.mkdir()
-    merged = Merged(adapter_sha256=result.adapter_sha256, files={})
+    files = {}
     for file in merged_files(model, source, result, adapter, folder, tell):
-        merged.files[file.name] = File.of(file)
-        run.store.write(f"merged/{file.name}", file)
-        file.unlink()
-    run.store.write("merged.json", merged.to_bytes())
-    return merged
+        if file.name != MODEL_CONFIG:
+            files[file.name] = File.of(file)
+            run.store.write(f"merged/{file.name}", file)
+            file.unlink()
+    return files
+
+
+def _set_special_tokens(settings: Json, result: Result, generation: Json) -> None:
+    """Puts the ids of the job's `eosToken` and `padToken` in a model's configuration, which some servers read alone."""
+    changes = result.spec["tokenizer"]
+    text = settings.get("text_config", settings)
+    for part in (settings, text):
+        if changes.get("padToken") and (part is text or "pad_token_id" in part):
+            part["pad_token_id"] = generation["pad_token_id"]
+        if changes.get("eosToken") and (part is text or "eos_token_id" in part):
+            stops = generation["eos_token_id"]
+            eos = stops[0] if isinstance(stops, list) else stops
+            stated = part.get("eos_token_id")
+            part["eos_token_id"] = list(dict.fromkeys([eos, *stated])) if isinstance(stated, list) else eos

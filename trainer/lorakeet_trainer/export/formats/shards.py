@@ -15,52 +15,58 @@ from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet.memory import MERGED_SHARD_BYTES
 from lorakeet.recipe import BaseModelSpec
-from lorakeet_trainer.compat import WeightConverter, WeightRenaming, get_model_conversion_mapping, rename_source_key
 from lorakeet_trainer.export.formats.fold import Changes
 from lorakeet_trainer.model.skeleton import build_skeleton, load_config
+from lorakeet_trainer.model.stored_tensors import parameter_namer
 from lorakeet_trainer.storage.run_folder import Result
 from lorakeet_trainer.storage.source import Source
 
+BASE_FILES = ("*processor_config.json", "*.py")  # These are copied from the base as they are.
 _HALVES = (torch.bfloat16, torch.float16)
 
 
 def merged_files(
     spec: BaseModelSpec, source: Source, result: Result, adapter: Path, folder: Path, tell: Callable[[str], None]
 ) -> Iterator[Path]:
-    """Writes the merged model's files to `folder`, and yields each, which may then be removed. The config is last."""
+    """Writes all but the tokenizer's files to `folder`, and yields each, which may then be removed."""
     config = load_config(source.folder, spec)
     skeleton = build_skeleton(config, spec)
     changes = Changes(adapter, skeleton, result.training.embedding_rows)
     stated = config.dtype if config.dtype in _HALVES else None
     dtype = stated or (torch.float16 if result.training.dtype == "float16" else torch.bfloat16)
 
-    def narrowed(tensor: Tensor) -> Tensor:
+    def narrowed(key: str, tensor: Tensor) -> Tensor:
         # Some 16-bit models keep their norms or decay rates in float32 on purpose.
         keep = not tensor.is_floating_point() or (stated and tensor.ndim < 2)
-        return (tensor if keep else tensor.to(dtype)).contiguous()
+        narrow = (tensor if keep else tensor.to(dtype)).contiguous()
+        if narrow.dtype != tensor.dtype and narrow.numel() and _is_finite(tensor) and not _is_finite(narrow):
+            problem = f"with the adapter folded in, {key} is too large for {str(dtype).removeprefix('torch.')}"
+            raise Failure(Reason.DIVERGED, f"{problem}; serve the adapter, or lower training.learningRate")
+        return narrow
 
-    yield from _shards(((key, narrowed(tensor)) for key, tensor in _tensors(source, skeleton, changes, tell)), folder)
+    tensors = _tensors(source, skeleton, changes, tell)
+    yield from _shards(((key, narrowed(key, tensor)) for key, tensor in tensors), folder)
     if changes.pending:
         problem = f"{spec.uri} stores {min(changes.pending)} in another form, which cannot be merged a shard at a time"
         raise Failure(Reason.INVALID_SPEC, f"{problem}; serve the adapter, or merge with peft's `merge_and_unload`")
-    # The tokenizer comes from the adapter alone: the base's files would bring its special tokens back.
-    copied = [path for path in adapter.iterdir() if not path.name.startswith(("adapter_", "README"))]
-    for path in [*source.folder.glob("*processor_config.json"), *source.folder.glob("*.py"), *copied]:
+    for path in [path for pattern in BASE_FILES for path in source.folder.glob(pattern)]:
         if path.is_file():
             yield Path(shutil.copyfile(path, folder / path.name))
     (folder / "README.md").write_text(_model_card(result, source), encoding="utf-8")
     yield folder / "README.md"
-    yield _write_json(folder / "config.json", _settings(source, config, result, changes, dtype))
+    yield write_json(folder / "config.json", _settings(source, config, result, changes, dtype))
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Looks at the extremes alone, which takes no memory."""
+    return all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def _tensors(
     source: Source, skeleton: Any, changes: Changes, tell: Callable[[str], None]
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the merged tensors under the base's own names, which are the ones that servers know."""
-    known = skeleton.state_dict()
-    conversions = get_model_conversion_mapping(skeleton)
-    renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
-    converters = [one for one in conversions if isinstance(one, WeightConverter)]
+    parameter_name = parameter_namer(skeleton)
     files = source.weight_files()
     shared_written = False
     for number, file in enumerate(files, start=1):
@@ -69,8 +75,7 @@ def _tensors(
             with safe_open(path, "pt") as opened:
                 keys = opened.offset_keys()
             for key in keys:
-                name, converted = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, known)
-                name = key if converted or name not in known else name
+                name = parameter_name(key)
                 # A file may hold the whole model, so it is opened for each tensor, and its pages go with that tensor.
                 with safe_open(path, "pt") as opened:
                     tensor = opened.get_tensor(key)
@@ -109,7 +114,7 @@ def _shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Pat
         yield write("model.safetensors")
     else:
         yield write(next_name())
-        yield _write_json(
+        yield write_json(
             folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": shard_of}
         )
 
@@ -129,7 +134,7 @@ def _settings(source: Source, config: Any, result: Result, changes: Changes, dty
     return settings
 
 
-def _write_json(path: Path, content: Json) -> Path:
+def write_json(path: Path, content: Json) -> Path:
     path.write_text(json.dumps(content, indent=2) + "\n")
     return path
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from lorakeet.errors import Reason
 from lorakeet.operating import Publication
 from lorakeet_trainer.export.bundle import ADAPTER_CONFIG, MODEL_CONFIG, Bundle
-from lorakeet_trainer.export.targets.record import RECORD, Published, plan_update
-from lorakeet_trainer.storage.run_folder import check_output
+from lorakeet_trainer.export.targets.record import RECORD, Holdings, Published, Update
+from lorakeet_trainer.storage.run_folder import check_output, stored_digest
 from lorakeet_trainer.storage.store import LONG_PATIENCE, Store
 
 
@@ -15,10 +15,19 @@ def check(target: Publication, write: bool) -> None:
     check_output(target.uri, target.secret_ref, write)
 
 
-def publish(bundle: Bundle, target: Publication, scratch: Path) -> None:
+def _store(target: Publication) -> Store:
+    return Store(target.uri, Reason.OUTPUT_NOT_WRITABLE, LONG_PATIENCE, target.secret_ref)
+
+
+def holdings(target: Publication, scratch: Path) -> Holdings:
+    store = _store(target)
+    sizes = {entry.path: entry.size for entry in store.list()}
+    return Holdings(target.uri, store.read(RECORD), sizes, lambda name: stored_digest(store, name))
+
+
+def publish(bundle: Bundle, target: Publication, update: Update, scratch: Path) -> None:
     """Replaces the folder's files. It has no configuration meanwhile, so nobody loads a mixture of two runs."""
-    store = Store(target.uri, Reason.OUTPUT_NOT_WRITABLE, LONG_PATIENCE, target.secret_ref)
-    update = plan_update(bundle, target.uri, store.read(RECORD), {entry.path: entry.size for entry in store.list()})
+    store = _store(target)
     if update.write:
         unsettled = update.write + update.remove
         settled = {name: file for name, file in update.before.files.items() if name not in unsettled}
@@ -30,5 +39,4 @@ def publish(bundle: Bundle, target: Publication, scratch: Path) -> None:
         for name in update.write:
             with bundle.fetched(name, scratch) as path:
                 store.write(name, path)
-    if update.after != update.before:
-        store.write(RECORD, update.after.to_bytes())
+    store.write(RECORD, update.after.to_bytes())

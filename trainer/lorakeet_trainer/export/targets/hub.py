@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, errors
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, RepoFile, errors
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.operating import Publication
 from lorakeet_trainer.export.bundle import Bundle
-from lorakeet_trainer.export.targets.record import RECORD, plan_update
+from lorakeet_trainer.export.targets.record import RECORD, Holdings, Update
 from lorakeet_trainer.storage.hub import hub_client, hub_errors
+from lorakeet_trainer.storage.store import file_digest
 
 
 def _repository(target: Publication) -> str:
@@ -29,17 +30,31 @@ def check(target: Publication, write: bool) -> None:
         raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"publishing to {target.uri} needs a token that may write; {fix}")
 
 
-def publish(bundle: Bundle, target: Publication, scratch: Path) -> None:
+def holdings(target: Publication, scratch: Path) -> Holdings:
+    hub = hub_client(target.secret_ref)
+    repo = _repository(target)
+    with hub_errors(target.uri, None, Reason.OUTPUT_NOT_WRITABLE):
+        tree = hub.list_repo_tree(repo, recursive=True) if hub.repo_exists(repo) else []
+        files = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+
+    def downloaded(name: str) -> Path:
+        with hub_errors(target.uri, None, Reason.OUTPUT_NOT_WRITABLE):
+            return Path(hub.hf_hub_download(repo, name, local_dir=scratch, force_download=True))
+
+    def digest_of(name: str) -> str:
+        large = files[name].lfs
+        return large.sha256 if large else file_digest(downloaded(name))
+
+    record = downloaded(RECORD).read_bytes() if RECORD in files else None
+    return Holdings(target.uri, record, {name: file.size for name, file in files.items()}, digest_of)
+
+
+def publish(bundle: Bundle, target: Publication, update: Update, scratch: Path) -> None:
     """Replaces the repository's files in one commit, so a reader sees the old files or the new."""
     hub = hub_client(target.secret_ref)
     repo = _repository(target)
     with hub_errors(target.uri, None, Reason.OUTPUT_NOT_WRITABLE):
         hub.create_repo(repo, private=True, exist_ok=True)
-        sizes = {entry.path: getattr(entry, "size", 0) for entry in hub.list_repo_tree(repo)}
-        record = Path(hub.hf_hub_download(repo, RECORD, local_dir=scratch)).read_bytes() if RECORD in sizes else None
-        update = plan_update(bundle, target.uri, record, sizes)
-        if update.after == update.before and not update.write:
-            return
         operations: list[CommitOperationAdd | CommitOperationDelete] = [*map(CommitOperationDelete, update.remove)]
         for name in update.write:
             with bundle.fetched(name, scratch) as path:

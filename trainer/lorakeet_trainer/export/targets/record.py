@@ -1,15 +1,18 @@
 """This module keeps the record of what Lorakeet has written to a target, and works out what must change there."""
 
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from pydantic import Field
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.uris import join_uri
-from lorakeet_trainer.export.bundle import Bundle
+from lorakeet_trainer.export.bundle import MODEL_CARD, Bundle
 from lorakeet_trainer.storage.run_folder import File, Stored
 
 RECORD = "lorakeet-published.json"
+_QUICK_BYTES = 64 * 2**20
 
 
 class Published(Stored):
@@ -19,6 +22,32 @@ class Published(Stored):
     files: dict[str, File] = Field(default={})
     unsettled: list[str] = Field(default=[])
     """These files are being written or removed."""
+
+
+class Holdings:
+    """These are the files that a target holds now. `digest_of` reads one, and returns its SHA-256."""
+
+    def __init__(self, uri: str, record: bytes | None, sizes: dict[str, int], digest_of: Callable[[str], str]) -> None:
+        self.uri = uri
+        self.record = Published.parse(record, join_uri(uri, RECORD)) or Published()
+        self.sizes = sizes
+        self._digest_of = functools.cache(digest_of)
+
+    def is_own(self, name: str, thorough: bool = False) -> bool:
+        """Says whether a file is there as Lorakeet wrote it. Unless `thorough`, a large one is judged by its size."""
+        if name in self.record.unsettled:
+            return name in self.sizes
+        file = self.record.files.get(name)
+        if not file or self.sizes.get(name) != file.size:
+            return False
+        return (file.size > _QUICK_BYTES and not thorough) or self._digest_of(name) == file.sha256
+
+    def refuse_foreign(self, names: Iterable[str], thorough: bool = False) -> None:
+        """Raises a Failure if any of these files is there, and is somebody else's."""
+        if foreign := sorted(name for name in names if name in self.sizes and not self.is_own(name, thorough)):
+            problem = f"{self.uri} holds files that Lorakeet did not write, or that have changed since it did"
+            fix = "publish elsewhere, move them away, or set `overwrite: true` on that entry of output.publish"
+            raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"{problem}: {', '.join(foreign[:8])}; {fix}")
 
 
 @dataclass(frozen=True)
@@ -32,21 +61,14 @@ class Update:
     after: Published
 
 
-def plan_update(bundle: Bundle, uri: str, record: bytes | None, sizes: dict[str, int]) -> Update:
-    """Returns the update for a target that holds this record, and files of these sizes."""
-    before = Published.parse(record, join_uri(uri, RECORD)) or Published()
-    own = {*before.files, *before.unsettled} & sizes.keys()
-    foreign = sizes.keys() - own - bundle.files.keys()
-    if shadows := foreign.intersection(bundle.shadowed_by):
-        problem = f"{uri} holds a {min(shadows)} that Lorakeet did not write, and loaders would take that instead"
-        raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"{problem}; remove it, or publish elsewhere")
-    changed = [
-        name
-        for name, file in bundle.files.items()
-        if (before.files.get(name) != file or sizes.get(name) != file.size)
-        and (name != "README.md" or name in own or name not in sizes)  # Somebody's own model card stays.
-    ]
-    remove = sorted(own - bundle.files.keys())
+def plan_update(bundle: Bundle, held: Holdings) -> Update:
+    """Returns what it takes to make the target serve the bundle, whoever wrote the files that are in the way."""
+    before = held.record
+    files = dict(bundle.files)
+    if MODEL_CARD in held.sizes and not held.is_own(MODEL_CARD):
+        files.pop(MODEL_CARD, None)  # Somebody's own model card stays.
+    changed = [name for name, file in files.items() if before.files.get(name) != file or not held.is_own(name)]
+    others = sorted(held.sizes.keys() - files.keys())
+    remove = [name for name in others if name in bundle.shadowed_by or held.is_own(name, thorough=True)]
     write = [*(name for name in changed if name != bundle.config), bundle.config] if changed or remove else []
-    files = {name: file for name, file in bundle.files.items() if name in write or name in before.files}
     return Update(write, remove, before, Published(run_id=bundle.run.run_id, files=files))

@@ -1,0 +1,62 @@
+"""This module keeps a target from replacing what the job reads, under whatever name or link it is reached."""
+
+import os
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from lorakeet.errors import Failure, Reason
+from lorakeet.job import Spec
+from lorakeet.recipe import Pretrained
+from lorakeet.uris import PVC_ROOT, join_uri, split_uri
+from lorakeet_trainer.export.targets.record import Holdings
+from lorakeet_trainer.storage.source import NAMED_TEMPLATES
+
+
+def location(uri: str) -> str:
+    """Returns one spelling of a place: a real path with no links in it, or a normal form of a remote URI."""
+    scheme, bucket, path = split_uri(uri)
+    if scheme in ("", "pvc"):
+        return os.path.realpath(Path(PVC_ROOT, bucket, path.lstrip("/")) if scheme else path)
+    remote = f"{scheme}://{os.path.normpath(f'{bucket}/{path}')}"
+    return remote.lower() if scheme == "hf" else remote  # The Hub's names ignore case.
+
+
+def same_place(one: str, other: str) -> bool:
+    """Says whether two URIs name the same file or folder, which may be mounted twice."""
+    places = location(one), location(other)
+    return places[0] == places[1] or (all(map(os.path.exists, places)) and Path(places[0]).samefile(places[1]))
+
+
+def refuse_input_folders(spec: Spec, uri: str) -> None:
+    """Raises a Failure if a target is the folder of the base model, of the starting adapter or of the template."""
+    if same_place(uri, spec.model.uri):
+        raise Failure(Reason.INVALID_SPEC, f"output.publish names the base model {uri}; publish elsewhere")
+    others = {"lora.initFrom": spec.lora.init_from, "tokenizer.chatTemplateFrom": spec.tokenizer.chat_template_from}
+    for field, source in others.items():
+        # A commit on the Hub's main branch leaves every other revision as it is.
+        if source and source.revision in (None, "main") and same_place(uri, source.uri):
+            problem = f"output.publish names {uri}, and would replace what {field} reads"
+            fix = f"publish elsewhere, or point {field} at a copy, such as the adapter/ folder of the run that made it"
+            raise Failure(Reason.INVALID_SPEC, f"{problem}; {fix}")
+
+
+def refuse_input_files(spec: Spec, held: Holdings, names: Iterable[str]) -> None:
+    """Raises a Failure if any of these files of a target is also a file of one of the job's inputs."""
+    if split_uri(held.uri)[0] == "hf":
+        return  # A repository has no links, and data sets are repositories of another kind.
+    present = {name: location(join_uri(held.uri, name)) for name in sorted(names) if name in held.sizes}
+    for source in spec.inputs():
+        place = location(source.uri)
+        files = {place, *_files_in(Path(place)), *_files_in(Path(place, NAMED_TEMPLATES))}
+        for name, file in present.items():
+            # A data set may be read at any depth, but what Lorakeet has published there is not data.
+            is_data = not isinstance(source, Pretrained) and (file.startswith(f"{place}/") or fnmatchcase(file, place))
+            if file in files or (is_data and not held.is_own(name)):
+                problem = f"publishing to {held.uri} would replace {name}, which is a file of the input {source.uri}"
+                raise Failure(Reason.INVALID_SPEC, f"{problem}; publish elsewhere")
+
+
+def _files_in(folder: Path) -> list[str]:
+    """Returns where the entries of a local folder really are."""
+    return [os.path.realpath(path) for path in folder.glob("*")] if folder.is_absolute() else []
