@@ -214,3 +214,14 @@ def test_a_name_that_is_not_printed_is_reported():
     assert "`name` of user turns" in family.notices["NamesDropped"]
     family.encode([asks("Hm?"), says("", None, "ARG1"), result("Wet.", "ARG1") | {"name": "weather"}, says("Wet.")])
     assert not family.notices
+
+
+def test_the_other_suggested_fixes_work():
+    family = Family("deepseek_r1_distill")
+    with pytest.raises(BadRow, match="remove the text beside the call"):
+        family.encode([asks("Hm?"), says("Let me look.", None, "ARG1")])
+    assert "ARG1" in family.encode([asks("Hm?"), says("", None, "ARG1")])[1][0]
+    family = Family("llama3_1")
+    family.encode([asks("Hm?"), says("42", "Six sevens.")])
+    assert "put it in the answer's text" in family.notices["ReasoningDropped"]
+    assert "Six sevens." in family.encode(talk("Hm?", "<think>Six sevens.</think>42"))[1][0] and not family.notices

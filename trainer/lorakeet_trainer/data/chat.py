@@ -153,6 +153,8 @@ class ChatFormat:
 
     def unnamed_roles(self, messages: list[Json], tools: list[Json] | None) -> list[str]:
         """Returns the roles whose `name` is left out. A result's name only repeats that of its call."""
+        if not any("name" in message for message in messages):
+            return []
         called = {call["function"]["name"] for message in messages for call in message.get("tool_calls", ())}
         roles = {m["role"] for m in messages if "name" in m and not (m["role"] == "tool" and m["name"] in called)}
         for role in roles - self._named.keys():

@@ -195,7 +195,8 @@ class Encoder:
                 fix = "use its instruct version, or set tokenizer.chatTemplate or chatTemplateFrom"
                 raise BadRow(f"the model has no chat template; {fix}")
             chat = self._vocabulary.chat(row.tools, row.template_args)
-            self._omissions.unread(self._vocabulary.unread_args(row), "the chat template takes no such argument")
+            if row.template_args or self._vocabulary.template_args:
+                self._omissions.unread(self._vocabulary.unread_args(row), "the chat template takes no such argument")
             if row.kind == "pair" and chat.opens_answer(row.messages[-2]["content"]):
                 self._notify(
                     "AlreadyFormatted",

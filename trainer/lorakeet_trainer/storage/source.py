@@ -48,7 +48,9 @@ class Source:
             self.commit = self.folder.name
             if required and not (self.folder / required).exists():
                 self._explain_absence(required)
-            self.fetch([f"{NAMED_TEMPLATES}/*.jinja"])
+            # The client warns when no file matches, so the files that are here already are named too.
+            here = [path.name for path in self.folder.glob("*") if path.name.endswith(_SMALL)]
+            self.fetch([*here, f"{NAMED_TEMPLATES}/*.jinja"])
         else:
             self._store = Store(spec.uri, Reason.MODEL_NOT_FOUND, SHORT_PATIENCE, spec.secret_ref)
             self._entries = {entry.path: entry for entry in self._store.list()}
