@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from lorakeet.base import digest
 from lorakeet_trainer.compat import peft
 from lorakeet_trainer.model import peft_settings
+from lorakeet_trainer.storage.store import file_digest
 from tests.support.hub import files_of, hub
 from tests.support.models import load_plain, rows
 from tests.support.project import assert_merged, jsonl, load_adapted, mean_loss
@@ -213,3 +215,26 @@ def test_a_newer_pefts_idle_settings_keep_the_run_and_an_absent_alpha_is_pefts_d
     del settings["lora_alpha"]
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     assert_starts_as_peft(project, project.models(), folder)
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["replicate", "shard"])
+@pytest.mark.parametrize(
+    "settings", [{"modules_to_save": ["lm_head"]}, {"target_modules": ["q_proj", "lm_head"]}], ids=str
+)
+def test_quantized_ranks_start_and_go_on_as_one_process_does(project, settings, strategy):
+    save_adapter(project, base := project.models("gemma"), **settings)
+    spec = START | {"base": base, "model": {"quantization": "nf4"}, "training": {"maxSteps": 3}}
+    ranks = project.run_afresh("--processes", 2, runtime={"strategy": strategy}, **spec)
+    assert ranks.series("loss") == pytest.approx(project.run(**spec).series("loss"), abs=1e-3)
+
+
+def test_only_a_start_that_was_corrected_has_a_new_fingerprint(project):
+    """The first release's fingerprint was this digest, and it tied every adapter's embeddings and head."""
+    for settings, kept in (({}, True), ({"modules_to_save": ["wte", "lm_head"]}, False)):
+        folder = save_adapter(project, base := project.models("gpt2"), target_modules=["0.attn.c_attn"], **settings)
+        lora = {"rank": 2, "alpha": 6.0, "targetModules": ["transformer.h.0.attn.c_attn"]}
+        lora |= {"modulesToSave": settings["modules_to_save"]} if settings else {}
+        released = digest([file_digest(folder / "adapter_model.safetensors"), lora])
+        record = json.loads((project.run(base=base, **START).adapter.parent / "run.json").read_text())
+        assert (record["inputs"]["initFrom"] == released) == kept
