@@ -110,6 +110,13 @@ def test_the_starting_adapter_the_data_and_the_run_itself_are_not_replaced(proje
     assert "a file of the input" in project.refusal("InvalidSpec", **spec)
 
 
+def test_the_cached_copy_of_a_hub_model_is_not_replaced(project):
+    with hub(project.folder / "hub", {"org/tiny": {"main": files_of(project.models())}}):
+        project.check(base="hf://org/tiny")
+        (cached,) = project.folder.glob("hub/*/snapshots/*")
+        assert "is cached" in project.refusal("InvalidSpec", base="hf://org/tiny", **to(cached, overwrite=True))
+
+
 def test_one_place_cannot_take_both_contents(project):
     (project.folder / "link").symlink_to("live")
     targets = [{"uri": "live"}, {"uri": "link", "content": "merged"}]

@@ -68,18 +68,18 @@ def case(kind, *marks, **settings):
     ("kind", "settings"),
     [
         case("gpt2", modules_to_save=["wte", "lm_head"]),
-        case("gpt2", modules_to_save=["wte"], ensure_weight_tying=True),
+        case("gpt2", slow, modules_to_save=["wte"], ensure_weight_tying=True),
         case("gpt2", slow, modules_to_save=["wte", "lm_head"], ensure_weight_tying=True),
         case("gemma", slow, modules_to_save=["lm_head"]),
         case("gemma", slow, modules_to_save=["embed_tokens"], embeddings=True),
         case("gemma", slow, modules_to_save=["embed_tokens"], ensure_weight_tying=True),
         case("llama", slow, modules_to_save=["embed_tokens", "lm_head", "norm"], embeddings=True),
         case("llama", target_modules=["q_proj", "lm_head"]),
-        case("gpt2", target_modules=["wte", "lm_head", "c_attn"]),
+        case("gpt2", slow, target_modules=["wte", "lm_head", "c_attn"]),
         case("gemma", slow, target_modules=["embed_tokens", "q_proj"], ensure_weight_tying=True),
         case("llama", slow, target_modules=["embed_tokens", "lm_head"], use_dora=True),
         case("llama", slow, embeddings=True, use_rslora=True, lora_dropout=0.5),
-        case("llama", target_modules=["q_proj", "v_proj"], layers_to_transform=[1], layers_pattern="layers"),
+        case("llama", slow, target_modules=["q_proj", "v_proj"], layers_to_transform=[1], layers_pattern="layers"),
         case("llama", slow, target_modules=".*_proj", exclude_modules=["k_proj"], bias="all"),
         case("llama", slow, target_modules=[], target_parameters=["q_proj.weight"]),
         case("llama", trainable_token_indices=[270, 40, 266]),
@@ -94,13 +94,10 @@ def test_the_start_is_pefts_and_the_result_loads_and_merges(project, kind, setti
     assert_merged(ran.merged, base, ran.adapter)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"modules_to_save": ["wte", "lm_head"]}, pytest.param({"target_modules": ["wte", "lm_head"]}, marks=slow)],
-    ids=str,
-)
-def test_a_run_with_its_own_ends_resumes_and_ships_what_it_trained(project, settings):
-    save_adapter(project, base := project.models("gpt2"), **settings)
+@slow
+@pytest.mark.parametrize("setting", ["modules_to_save", "target_modules"])
+def test_a_run_with_its_own_ends_resumes_and_ships_what_it_trained(project, setting):
+    save_adapter(project, base := project.models("gpt2"), **{setting: ["wte", "lm_head"]})
     spec = START | {"base": base, "training": {"maxSteps": 3}, "evaluation": {"datasets": [{"uri": "rows.jsonl"}]}}
     project.run(code=75, pauseAtStep=2, **spec)
     resumed = project.run(**spec)
@@ -129,6 +126,23 @@ def test_the_job_may_train_a_stop_token_that_the_adapter_did_not(project):
     base = project.models(stops_at_turn_end=False)
     ran = assert_starts_as_peft(project, base, save_adapter(project, base))
     assert any("trainable_tokens" in name for name in ran.weights)
+
+
+@slow
+@pytest.mark.parametrize("settings", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_an_adapter_on_the_head_teaches_a_stop_token_itself_but_takes_no_new_one(project, settings):
+    base = project.models(stops_at_turn_end=False, **TIED)
+    ran = assert_starts_as_peft(project, base, save_adapter(project, base, **settings), output={"merge": True})
+    assert_merged(ran.merged, base, ran.adapter)
+    message = project.refusal("InvalidSpec", base=base, tokenizer={"addTokens": ["<a>"]}, **START)
+    assert message.startswith("lora.initFrom") and next(iter(settings)) in message
+
+
+def test_added_tokens_in_another_order_are_named(project):
+    tokens = {"tokenizer": {"addTokens": ["<a>", "<b>"]}}
+    shutil.copytree(project.run(**tokens).adapter, project.folder / "earlier")
+    assert "the tokens ['<a>', '<b>']" in project.check(tokenizer={"addTokens": ["<b>", "<a>"]}, **START).log
+    assert "was trained with the tokens" not in project.check(**tokens, **START).log
 
 
 @slow

@@ -28,7 +28,7 @@ def stops_in(folder):
     return transformers.GenerationConfig.from_pretrained(folder).eos_token_id
 
 
-@pytest.mark.parametrize("name", [WEIGHTS, "tokenizer.json"])
+@pytest.mark.parametrize("name", [WEIGHTS, pytest.param("tokenizer.json", marks=pytest.mark.slow)])
 def test_a_run_that_was_damaged_at_its_size_is_set_aside_and_trained_again(project, name):
     first = project.run()
     whole = (first.adapter / name).read_bytes()

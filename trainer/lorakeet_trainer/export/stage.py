@@ -8,6 +8,7 @@ from lorakeet_trainer.export.bundle import RUN_AGAIN
 from lorakeet_trainer.export.formats.adapter import ADAPTER_FILES, adapter_bundle
 from lorakeet_trainer.export.formats.merged import Merged, merged_bundle, merged_patterns
 from lorakeet_trainer.export.targets import check_replaceable, check_targets, publish, refuse_run_folder
+from lorakeet_trainer.export.targets.inputs import same_place
 from lorakeet_trainer.model.inputs import Inputs
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.results.soundness import stored_flaw
@@ -25,6 +26,9 @@ def check_publishing(spec: Spec, inputs: Inputs, scratch: Path) -> None:
     inputs.save_tokenizer({}, folder)
     tokenizer = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     for target in spec.output.publish:
+        if same_place(target.uri, str(inputs.source.folder)):
+            message = f"output.publish names {target.uri}, where the base model is cached; publish elsewhere"
+            raise Failure(Reason.INVALID_SPEC, message)
         others = merged_patterns(inputs.source.folder) if target.content == "merged" else ADAPTER_FILES
         check_replaceable(spec, target, [*tokenizer, *others], scratch / "target")
 

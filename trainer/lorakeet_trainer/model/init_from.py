@@ -29,7 +29,7 @@ from lorakeet_trainer.model.lora import (
     trained_whole,
 )
 from lorakeet_trainer.model.peft_settings import MERGE_IT
-from lorakeet_trainer.model.stored_tensors import stored_parameter
+from lorakeet_trainer.model.stored_tensors import matches_stored
 from lorakeet_trainer.storage.source import Source
 from lorakeet_trainer.storage.store import file_digest
 
@@ -62,7 +62,8 @@ class EarlierAdapter:
             raise self._failure(problem)
         if broken := next((key for key, tensor in self.tensors.items() if not tensor.isfinite().all()), None):
             raise self._failure(f"has infinite or NaN values in {broken}; start from an earlier checkpoint of it")
-        self.warnings = [self._about(warning) for warning in peft_settings.warnings_of(self._config)]
+        warnings = [*peft_settings.warnings_of(self._config), *self._other_tokens()]
+        self.warnings = [self._about(warning) for warning in warnings]
         self.lora = self._settle(lora)
         self._rows = self._trained_rows()
         self._digest = file_digest(path)
@@ -72,6 +73,18 @@ class EarlierAdapter:
 
     def _failure(self, problem: str, reason: Reason = Reason.INVALID_SPEC) -> Failure:
         return Failure(reason, self._about(problem))
+
+    def _other_tokens(self) -> list[str]:
+        """Returns a warning if the tokenizer beside the adapter has added tokens that the job's has under other ids."""
+        try:
+            added = json.loads((self._source.folder / "tokenizer.json").read_bytes())["added_tokens"]
+        except (FileNotFoundError, ValueError, KeyError):
+            return []  # peft itself needs no tokenizer there.
+        ours = self._inputs.vocabulary.backend
+        if not (lost := [token["content"] for token in added if ours.token_to_id(token["content"]) != token["id"]]):
+            return []
+        fix = "list its added tokens under tokenizer.addTokens, in that order"
+        return [f"was trained with the tokens {lost[:8]}, which this job lacks or gives other ids; {fix}"]
 
     def fingerprint(self, rows: list[int]) -> str:
         """Returns a hash of where a job starts, if it trains these rows of the embeddings."""
@@ -167,17 +180,22 @@ class EarlierAdapter:
     def with_its_rows(self, rows: dict[int, list[int]]) -> dict[int, list[int]]:
         """Returns the job's embedding rows to train, and the adapter's too, each of which starts from itself."""
         theirs = {row: [row] for indices in self._rows.values() for row in indices}
-        return dict(sorted((theirs | rows).items()))
+        skeleton = self._inputs.skeleton
+        ends = set(embedding_names(skeleton))
+        untied_and_frozen = isinstance(self.lora, UntiedLora) and ends - trained_whole(skeleton, self.lora)
+        if not (untied_and_frozen or ends & target_names(skeleton, self.lora)):
+            return dict(sorted((theirs | rows).items()))
+        if theirs or self._inputs.spec.tokenizer.add_tokens or any(rows[row] != [row] for row in rows):
+            setting = "modules_to_save" if untied_and_frozen else "target_modules"
+            problem = f"has the embeddings or the head in its {setting}, so no single rows can be trained beside it"
+            raise self._failure(f"{problem}, as new tokens and trainable_token_indices need; {MERGE_IT}")
+        return {}  # The job's rows are only stop tokens that the model has, and this adapter can teach those itself.
 
     def check_fits(self, model: Any, rows: list[int]) -> None:
         """Raises a Failure unless the model's adapter, which trains these rows, can hold all of this one."""
         ours = {key: tuple(tensor.shape) for key, tensor in adapter_tensors(model, MAIN_ADAPTER).items()}
         theirs = {key: tuple(tensor.shape) for key, tensor in self.tensors.items() if not _UNUSED_COPY.search(key)}
         skeleton = self._inputs.skeleton
-        frozen_ends = set(embedding_names(skeleton)) - trained_whole(skeleton, self.lora)
-        if rows and frozen_ends and isinstance(self.lora, UntiedLora):
-            problem = "has one of two tied matrices in modules_to_save, and this job trains single rows of both"
-            raise self._failure(f"{problem}; {MERGE_IT}")
         base = {name for name, _ in skeleton.named_parameters(remove_duplicate=False)}
         copies = {key: _WRAPPERS.sub("", key.removeprefix(_PREFIX)) for key in sorted(theirs.keys() - ours.keys())}
         copies = {key: name for key, name in copies.items() if name in base}
@@ -209,11 +227,7 @@ class EarlierAdapter:
             return False
         if not replaced.issuperset(range(len(parameter), len(saved))):
             return False
-        with stored_parameter(self._inputs.source, skeleton, name) as stored:
-            if stored is None or stored.shape != parameter.shape:
-                return False
-            parts = zip(saved[: len(stored)].split(4096), stored.split(4096), strict=True)
-            return all(torch.allclose(one.float(), other.float(), rtol=2**-7, atol=1e-7) for one, other in parts)
+        return matches_stored(self._inputs.source, skeleton, name, saved[: len(parameter)])
 
     def lay_over(self, first: dict[str, Tensor], rows: list[int]) -> None:
         """Makes `tensors` the job's start: a new adapter's, which trains these rows, with this one's values in it."""

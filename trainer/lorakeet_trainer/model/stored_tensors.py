@@ -1,8 +1,7 @@
 """Finds a model's parameters in its files, where they may have other names."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from safetensors import safe_open
@@ -10,6 +9,8 @@ from torch import Tensor
 
 from lorakeet_trainer.compat import WeightConverter, WeightRenaming, get_model_conversion_mapping, rename_source_key
 from lorakeet_trainer.storage.source import Source
+
+_ROWS_AT_ONCE = 4096
 
 
 def parameter_namer(skeleton: Any) -> Callable[[str], str]:
@@ -26,9 +27,8 @@ def parameter_namer(skeleton: Any) -> Callable[[str], str]:
     return parameter_name
 
 
-@contextmanager
-def stored_parameter(source: Source, skeleton: Any, name: str) -> Iterator[Tensor | None]:
-    """Lends a parameter from the one file that has it, or None if no file holds it in that form."""
+def matches_stored(source: Source, skeleton: Any, name: str, tensor: Tensor) -> bool:
+    """Says whether a tensor is the model's parameter, but for 16-bit rounding. It fetches the one file that has it."""
     parameter = skeleton.get_parameter(name)
     tied = {other for other, same in skeleton.named_parameters(remove_duplicate=False) if same is parameter}
     parameter_name = parameter_namer(skeleton)
@@ -37,8 +37,10 @@ def stored_parameter(source: Source, skeleton: Any, name: str) -> Iterator[Tenso
         index = json.loads((source.folder / "model.safetensors.index.json").read_bytes())["weight_map"]
         files = [file for key, file in index.items() if parameter_name(key) in tied]
     if not files:
-        yield None
-        return
+        return False
     with source.borrowed(files[0]) as path, safe_open(path, "pt") as opened:
         key = next((key for key in opened.offset_keys() if parameter_name(key) in tied), None)
-        yield opened.get_tensor(key) if key else None
+        if key is None or (stored := opened.get_tensor(key)).shape != tensor.shape:
+            return False
+        parts = zip(tensor.split(_ROWS_AT_ONCE), stored.split(_ROWS_AT_ONCE), strict=True)
+        return all(one.float().allclose(other.float(), rtol=2**-7, atol=1e-7) for one, other in parts)

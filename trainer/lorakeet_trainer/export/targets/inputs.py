@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from lorakeet.data import Dataset
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
-from lorakeet.recipe import Pretrained
 from lorakeet.uris import PVC_ROOT, join_uri, split_uri
 from lorakeet_trainer.export.targets.record import Holdings
 from lorakeet_trainer.storage.source import NAMED_TEMPLATES
@@ -50,9 +50,12 @@ def refuse_input_files(spec: Spec, held: Holdings, names: Iterable[str]) -> None
         place = location(source.uri)
         files = {place, *_files_in(Path(place)), *_files_in(Path(place, NAMED_TEMPLATES))}
         for name, file in present.items():
-            # A data set may be read at any depth, but what Lorakeet has published there is not data.
-            is_data = not isinstance(source, Pretrained) and (file.startswith(f"{place}/") or fnmatchcase(file, place))
-            if file in files or (is_data and not held.is_own(name)):
+            is_read = file in files
+            if isinstance(source, Dataset) and file != place:
+                # A data set may be read at any depth, but what Lorakeet has published there is not data.
+                is_inside = is_read or file.startswith(f"{place}/") or fnmatchcase(file, place)
+                is_read = is_inside and not held.is_own(name)
+            if is_read:
                 problem = f"publishing to {held.uri} would replace {name}, which is a file of the input {source.uri}"
                 raise Failure(Reason.INVALID_SPEC, f"{problem}; publish elsewhere")
 
