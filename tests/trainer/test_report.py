@@ -79,6 +79,18 @@ def test_the_answers_are_those_of_the_base_and_of_the_adapter(project, kind, run
             assert answer.startswith(said.removesuffix("<|im_end|>").removesuffix("</s>").rstrip("\ufffd"))
 
 
+def test_it_shows_the_checks_warnings_as_text_and_counts_those_without_room(project, monkeypatch):
+    def warn(_, notify):
+        for number in range(23):
+            notify("ColumnIgnored", f"{MARKUP} {number}")
+
+    monkeypatch.setattr("lorakeet_trainer.check.check_trackers", warn)
+    ran = project.run(training={"maxSteps": 2})
+    shown = [text.strip() for text in Page(ran).texts[None]]
+    warnings = [warning["message"] for warning in ran.status["warnings"]]
+    assert {f"{MARKUP} 19", "3 more warnings are in the log of the check stage"} <= set(warnings) <= set(shown)
+
+
 def test_a_run_with_nothing_held_out_says_how_to_get_answers(project):
     page = Page(project.run(training={"maxSteps": 1}))
     assert "evaluation.fraction" in page.texts["code"] and len(page.texts["figcaption"]) == 3

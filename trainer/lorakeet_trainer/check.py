@@ -130,6 +130,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
             # The base's stop tokens decide which rows are trained. If they were edited, the checkpoints must still fit.
             plan.trained_rows = begun.trained_rows
             plan.trainable_parameters = begun.trainable_parameters
+        plan.notices = report.warnings("the log of the check stage")
         folder.store_plan(plan, files)
 
 

@@ -12,11 +12,11 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Self, TypeVar
 
-from pydantic import ValidationError, field_serializer
+from pydantic import Field, ValidationError, field_serializer
 
 from lorakeet.base import Json, Model
 from lorakeet.errors import Failure, Reason
-from lorakeet.status import DataCounts, Progress
+from lorakeet.status import DataCounts, Notice, Progress
 from lorakeet.uris import SecretRef, join_uri
 from lorakeet_trainer.storage.store import SHORT_PATIENCE, Store, file_digest, local_path
 
@@ -81,6 +81,8 @@ class Plan(Stored):
     stop_ids: list[int]
     row_kind: str | None = None
     """The form of the first row, so that `lorakeet chat` can ask in the same form."""
+    notices: list[Notice] = Field(default=[])
+    """The check's warnings, for the report."""
 
 
 class TrainingRecord(Model):

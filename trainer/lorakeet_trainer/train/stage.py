@@ -152,6 +152,7 @@ def _store_result(
         reporter.activity("storing the adapter")
         report = reporter.report
         assert report.progress
-        outcome = Outcome(loop.adapter, loop.metrics, report.progress, answers, report.notices)
+        notices = config.plan.notices + report.warnings("the log of the train stage")
+        outcome = Outcome(loop.adapter, loop.metrics, report.progress, answers, notices)
         result = write_results(config, outcome, fit.placement.strategy, world, run, folder)
         _promote(run.commit_result(result, folder), run, reporter)
