@@ -9,18 +9,22 @@ from lorakeet import Failure, FineTuneJob
 from lorakeet.manifest import parse_job
 from lorakeet.uris import split_uri
 
+# Users choose the keys inside these, so one named `uri` is not a path.
+_FREE_FORM = ("pod", "helperPods", "chatTemplateArgs")
+
 
 def with_absolute_paths(job: FineTuneJob, folder: Path) -> FineTuneJob:
     """Returns the job with each plain path in its URIs made absolute."""
 
     def resolve(node: object) -> None:
-        for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-            resolve(child)
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+            if key not in _FREE_FORM:
+                resolve(child)
         if isinstance(node, dict) and "uri" in node and not split_uri(node["uri"])[0]:
             node["uri"] = os.path.normpath(folder / os.path.expanduser(node["uri"]))  # noqa: PTH111
 
     document = job.dump(exclude_unset=True)
-    resolve([section for name, section in document["spec"].items() if name not in ("pod", "helperPods")])
+    resolve(document["spec"])
     return parse_job(document)
 
 

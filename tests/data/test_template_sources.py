@@ -141,3 +141,9 @@ def test_a_template_without_end_is_stopped(project, monkeypatch, body, cause):
     loops = "{% for a in range(99999) %}{% for b in range(99999) %}" + body + "{% endfor %}{% endfor %}"
     message = project.refusal("InvalidSpec", tokenizer={"chatTemplate": loops + CHATML}, data={"onInvalid": "skip"})
     assert f"the chat template {cause}" in message
+
+
+def test_an_argument_named_uri_is_not_taken_for_a_path(project):
+    project.write("rows.jsonl", PAIR)
+    tokenizer = {"chatTemplate": "{{ uri }}" + CHATML, "chatTemplateArgs": {"uri": "seed"}}
+    assert project.texts(tokenizer=tokenizer) == ["seed" + WRAPPED]

@@ -100,14 +100,21 @@ def test_the_base_model_is_not_replaced_through_a_link(project, link):
 
 def test_the_starting_adapter_the_data_and_the_run_itself_are_not_replaced(project):
     first = project.run(**to("live"))
-    spec = to("live", overwrite=True)
-    assert "lora.initFrom" in project.refusal("InvalidSpec", lora={"initFrom": {"uri": "./live/"}}, **spec)
-    second = project.run(lora={"initFrom": {"uri": str(first.adapter)}}, **spec)
-    assert files_of(project.folder / "live")[WEIGHTS] == files_of(second.adapter)[WEIGHTS]
+    shutil.copytree(first.adapter, project.folder / "theirs")
+    theirs = to("theirs", overwrite=True) | {"lora": {"initFrom": {"uri": "./theirs/"}}}
+    assert "lora.initFrom" in project.refusal("InvalidSpec", **theirs)
     assert "the run's own" in project.refusal("InvalidSpec", **to(first.adapter, overwrite=True))
     project.write("data/config.json", (project.folder / "rows.jsonl").read_text())
     spec = to("data", "merged", overwrite=True) | {"data": {"uri": "data/config.json"}}
     assert "a file of the input" in project.refusal("InvalidSpec", **spec)
+
+
+def test_a_job_may_continue_from_the_adapter_that_it_published(project):
+    first = project.run(**to("live"))
+    second = project.run(lora={"initFrom": {"uri": "./live/"}}, **to("live"))
+    assert "running this job again trains again" in second.log
+    assert files_of(project.folder / "live")[WEIGHTS] == files_of(second.adapter)[WEIGHTS]
+    assert files_of(first.adapter)[WEIGHTS] != files_of(second.adapter)[WEIGHTS]
 
 
 def test_the_cached_copy_of_a_hub_model_is_not_replaced(project):

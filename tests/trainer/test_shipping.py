@@ -35,6 +35,7 @@ def test_a_run_that_was_damaged_at_its_size_is_set_aside_and_trained_again(proje
     (first.adapter / name).write_bytes(whole[:-4] + b"oops")
     (first.adapter / "README.md").write_text("our card")
     left = files_of(first.adapter)
+    assert "is damaged" in project.cli("chat", project.manifest(), "--prompt", "red").log
     checked = project.check()
     assert f"adapter/{name} is gone or has changed" in checked.log and "adapter" not in checked.status
     assert (first.adapter.parent / "run.json").exists()

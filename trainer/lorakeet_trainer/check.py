@@ -76,7 +76,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     reporter.activity("checking the data")
     pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify)
     report.data, writers = _tokenize(spec, pipeline, inputs, reporter, scratch)
-    check_publishing(spec, inputs, scratch)
+    check_publishing(spec, inputs, reporter, scratch)
     if message := Schedule(spec.training, report.data.examples).warmup_problem():
         reporter.notify("LongWarmup", message)
     rows = inputs.vocabulary.trained_rows()

@@ -21,7 +21,7 @@ from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.parsed_row import ParsedRow
 from lorakeet_trainer.device import device_of_rank
 from lorakeet_trainer.model.inputs import open_inputs
-from lorakeet_trainer.model.skeleton import BUILT_IN_KERNELS, auto_class
+from lorakeet_trainer.model.skeleton import BUILT_IN_KERNELS, auto_class, max_positions
 from lorakeet_trainer.storage.run_folder import Result, RunFolder
 from lorakeet_trainer.storage.store import Store
 
@@ -37,6 +37,10 @@ def find_run(job: FineTuneJob, run_id: str | None) -> tuple[RunFolder, Result]:
         run_id = latest
     run = RunFolder(output, run_id)
     if not (result := run.result()):
+        if run.store.exists("run.json"):
+            raise Failure(
+                Reason.MODEL_NOT_FOUND, f"the adapter of {run.store.uri} is damaged; `lorakeet run` trains it again"
+            )
         raise Failure(Reason.MODEL_NOT_FOUND, f"there is no finished run at {join_uri(output, run_id)}")
     return run, result
 
@@ -58,7 +62,7 @@ class Conversation:
         adapter = run.fetch_adapter(scratch)
         self._tokenizer = inputs.vocabulary.tokenizer
         self._stops = transformers.GenerationConfig.from_pretrained(adapter).eos_token_id
-        self._limit = getattr(inputs.config.get_text_config(), "max_position_embeddings", None)
+        self._limit = max_positions(inputs.config)
 
         first = spec.datasets[0]
         dataset = Dataset.model_validate(first.dump(include={"uri", "chat", "response_marker"}))

@@ -8,7 +8,7 @@ from lorakeet_trainer.export.bundle import RUN_AGAIN
 from lorakeet_trainer.export.formats.adapter import ADAPTER_FILES, adapter_bundle
 from lorakeet_trainer.export.formats.merged import Merged, merged_bundle, merged_patterns
 from lorakeet_trainer.export.targets import check_replaceable, check_targets, publish, refuse_run_folder
-from lorakeet_trainer.export.targets.inputs import same_place
+from lorakeet_trainer.export.targets.inputs import replaces, same_place
 from lorakeet_trainer.model.inputs import Inputs
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.results.soundness import stored_flaw
@@ -18,7 +18,7 @@ from lorakeet_trainer.storage.store import LONG_PATIENCE
 __all__ = ["Merged", "check_publishing", "export"]  # `Merged` was released in this module.
 
 
-def check_publishing(spec: Spec, inputs: Inputs, scratch: Path) -> None:
+def check_publishing(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Path) -> None:
     """Raises a Failure now, before any training, if publishing would replace a file that it may not."""
     if not spec.output.publish:
         return
@@ -31,6 +31,11 @@ def check_publishing(spec: Spec, inputs: Inputs, scratch: Path) -> None:
             raise Failure(Reason.INVALID_SPEC, message)
         others = merged_patterns(inputs.source.folder) if target.content == "merged" else ADAPTER_FILES
         check_replaceable(spec, target, [*tokenizer, *others], scratch / "target")
+        if replaces(target.uri, spec.lora.init_from):
+            effect = "so running this job again trains again, from the adapter that it last published"
+            reporter.notify(
+                "PublishesOverInitFrom", f"lora.initFrom reads {target.uri}, which is published to, {effect}"
+            )
 
 
 def export(spec: Spec, run_id: str, reporter: Reporter, scratch: Path) -> None:

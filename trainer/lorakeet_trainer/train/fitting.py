@@ -61,7 +61,6 @@ class Fit:
             f"the GPU ran out of memory; going on with micro-batches of {self.micro_batching.tokens} tokens and "
             f"{self.micro_batching.recomputed} of {blocks} layers recomputed, which changes only the speed"
         )
-        log.info("%s", message)
         notify("OutOfMemoryRecovered", message)
 
 

@@ -1,13 +1,13 @@
 """This module keeps a target from replacing what the job reads, under whatever name or link it is reached."""
 
 import os
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lorakeet.data import Dataset
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
+from lorakeet.recipe import Pretrained
 from lorakeet.uris import PVC_ROOT, join_uri, split_uri
 from lorakeet_trainer.export.targets.record import Holdings
 from lorakeet_trainer.storage.source import NAMED_TEMPLATES
@@ -28,21 +28,28 @@ def same_place(one: str, other: str) -> bool:
     return places[0] == places[1] or (all(map(os.path.exists, places)) and Path(places[0]).samefile(places[1]))
 
 
+def replaces(uri: str, source: Pretrained | None) -> bool:
+    """Says whether publishing to a URI changes what a source reads. On the Hub, it changes only the main branch."""
+    return bool(source and source.revision in (None, "main") and same_place(uri, source.uri))
+
+
 def refuse_input_folders(spec: Spec, uri: str) -> None:
-    """Raises a Failure if a target is the folder of the base model, of the starting adapter or of the template."""
+    """Raises a Failure if a target is the folder of the base model or of the template."""
     if same_place(uri, spec.model.uri):
         raise Failure(Reason.INVALID_SPEC, f"output.publish names the base model {uri}; publish elsewhere")
-    others = {"lora.initFrom": spec.lora.init_from, "tokenizer.chatTemplateFrom": spec.tokenizer.chat_template_from}
-    for field, source in others.items():
-        # A commit on the Hub's main branch leaves every other revision as it is.
-        if source and source.revision in (None, "main") and same_place(uri, source.uri):
-            problem = f"output.publish names {uri}, and would replace what {field} reads"
-            fix = f"publish elsewhere, or point {field} at a copy, such as the adapter/ folder of the run that made it"
-            raise Failure(Reason.INVALID_SPEC, f"{problem}; {fix}")
+    if replaces(uri, spec.tokenizer.chat_template_from):
+        problem = f"output.publish names {uri}, and would replace what tokenizer.chatTemplateFrom reads"
+        raise Failure(Reason.INVALID_SPEC, f"{problem}; publish elsewhere, or take the template from a copy")
 
 
-def refuse_input_files(spec: Spec, held: Holdings, names: Iterable[str]) -> None:
-    """Raises a Failure if any of these files of a target is also a file of one of the job's inputs."""
+def refuse_input_files(spec: Spec, held: Holdings, names: list[str]) -> None:
+    """Raises a Failure if any of these files of a target is also a file of one of the job's inputs.
+
+    A job may continue from the adapter that it published, since the earlier run's folder still has that adapter.
+    """
+    if replaces(held.uri, spec.lora.init_from) and any(n in held.sizes and not held.is_own(n) for n in names):
+        problem = f"output.publish names {held.uri}, and would replace the adapter that lora.initFrom reads"
+        raise Failure(Reason.INVALID_SPEC, f"{problem}; publish elsewhere, or point lora.initFrom at a copy")
     if split_uri(held.uri)[0] == "hf":
         return  # A repository has no links, and data sets are repositories of another kind.
     present = {name: location(join_uri(held.uri, name)) for name in sorted(names) if name in held.sizes}
@@ -50,7 +57,7 @@ def refuse_input_files(spec: Spec, held: Holdings, names: Iterable[str]) -> None
         place = location(source.uri)
         files = {place, *_files_in(Path(place)), *_files_in(Path(place, NAMED_TEMPLATES))}
         for name, file in present.items():
-            is_read = file in files
+            is_read = file in files and not (source is spec.lora.init_from and held.is_own(name))
             if isinstance(source, Dataset) and file != place:
                 # A data set may be read at any depth, but what Lorakeet has published there is not data.
                 is_inside = is_read or file.startswith(f"{place}/") or fnmatchcase(file, place)
