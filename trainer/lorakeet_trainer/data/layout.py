@@ -1,5 +1,6 @@
 """This module picks a data set's files out of a folder or Hub repository, and accounts for all the others."""
 
+import glob
 import json
 import posixpath
 import re
@@ -23,10 +24,13 @@ from lorakeet_trainer.data.file_names import (
 # These may hold rows or settings, so they are left out with a warning.
 _SETTINGS = re.compile(r"(config|readme|licen[cs]e|notice|requirements)\.json")
 # A file with such a name may be an archive or a notice beside the data, so it never gets a folder refused.
-_DOUBTFUL = re.compile(r"(readme|licen[cs]e|notice|requirements)(\.\w+)?|.*\.(bz2|xz|zstd?)")
+_NOTICE = re.compile(r"(readme|licen[cs]e|notice|requirements)(\.\w+)?")
+_DOUBTFUL = re.compile(rf"{_NOTICE.pattern}|.*\.(bz2|xz|zstd?)")
 # These keys of a card's configuration choose files, or say what the readers find out for themselves.
-_CARD_KEYS = {"config_name", "default", "data_dir", "data_files", "description", "version", "features", "sep"}
-_CARD_KEYS |= {"delimiter"}
+_CARD_KEYS = {
+    *("config_name", "default", "data_dir", "data_files"),
+    *("description", "version", "features", "sep", "delimiter"),
+}
 
 
 @dataclass
@@ -52,7 +56,9 @@ def choose_by_glob(dataset: Dataset, pattern: str, paths: list[str]) -> Choice:
     files = [path for path in files if not base_name(path).startswith("~$")]  # Excel has the workbook open.
     near = (pattern.lower(), f"{pattern.lower()}/**")
     missed = {path for path in paths if not any(matches(p, uncompressed(path).lower()) for p in near)}
-    return Choice(files, missed - set(files))
+    originals = set(map(uncompressed, files))
+    copies = {path for path in paths if uncompressed(path) in originals}
+    return Choice(files, (missed | copies) - set(files))
 
 
 def choose_files(dataset: Dataset, paths: list[str], read: Callable[[str], str]) -> Choice:
@@ -121,7 +127,8 @@ def _of_format(dataset: Dataset, paths: list[str]) -> list[str]:
     """Returns the files that hold rows. A workbook or a document beside other data is taken for a note on it."""
     if dataset.format != "auto":
         wanted = ("document", "text") if dataset.format == "document" else (dataset.format,)
-        return [path for path in paths if format_of(path) in wanted] or paths
+        files = [path for path in paths if format_of(path) in wanted]
+        return paths if all(_NOTICE.fullmatch(base_name(path)) for path in files) else files
     for notes in (("xlsx", "document"), ("document",), ()):
         if files := [path for path in paths if format_of(path) not in (None, *notes)]:
             break
@@ -169,14 +176,15 @@ def _from_card(dataset: Dataset, config: Json, configs: list[Json], paths: list[
 
     def patterns_of(config: Json) -> dict[str, list[str]]:
         splits = card_patterns(config) if config.get("data_files") else {"": ["**"]}
-        return {split: [_data_dir(config) + pattern for pattern in patterns] for split, patterns in splits.items()}
+        folder = glob.escape(_data_dir(config))
+        return {split: [folder + pattern for pattern in patterns] for split, patterns in splits.items()}
 
     listing = Listing(paths)
     if config.get("data_files"):
         splits = patterns_of(config)
         _require("split", dataset.split or "train", list(splits))
         files = card_files(listing, splits.pop(dataset.split or "train"))
-        files = [path for path in files if not base_name(path).startswith("__") and base_name(path) != "_success"]
+        files = [path for path in files if not is_hidden(path.rpartition("/")[2])] or files
         if dataset.format == "auto":
             files = [path for path in files if format_of(path) not in (None, "document")] or files
         choice = Choice(files)

@@ -16,7 +16,7 @@ from lorakeet.data import Dataset, Format
 from lorakeet.errors import Failure, Reason
 from lorakeet.operating import Output
 from lorakeet.uris import join_uri, split_uri, without_query
-from lorakeet_trainer.data.file_names import EXTENSIONS, format_of, is_hidden, is_metadata
+from lorakeet_trainer.data.file_names import EXTENSIONS, format_of, is_hidden, is_metadata, matches
 from lorakeet_trainer.data.layout import Choice, choose_by_glob, choose_files
 from lorakeet_trainer.data.left_out import mention, warn
 from lorakeet_trainer.data.own_files import output_folders, own_files
@@ -69,7 +69,8 @@ def data_files(dataset: Dataset, output: Output, scratch: Path, notify: Callable
     found = [path for path in found if path not in own]
     outside = [path for path in found if not path.startswith(tuple(filter(None, outputs)))]
     # The data itself may be kept in the output folder.
-    holds_data = any(format_of(path) and not is_metadata(path) and not is_hidden(path) for path in outside)
+    wanted = (path for path in outside if matches(folder.inside or "**", path) and not is_hidden(path))
+    holds_data = any((format_of(path) or dataset.format != "auto") and not is_metadata(path) for path in wanted)
     choice = _choose(dataset, folder, outside if holds_data else found, read)
     if folder.inside:
         choice.elsewhere |= choose_by_glob(dataset, folder.inside, found).elsewhere
