@@ -109,6 +109,11 @@ def test_a_header_cell_with_a_line_break(file):
     assert read(file("b.csv", 'prompt,"completion\n"\na,b\n')).rows == [{"prompt": "a", "completion": "b"}]
 
 
+def test_an_open_quote_in_a_title_or_a_cell_that_spans_lines_is_no_header(file):
+    assert read(file("a.csv", '"Export\nprompt,completion\na,Text\n')).rows == [{"prompt": "a", "completion": "Text"}]
+    assert read(file("b.csv", 'prompt,completion\n"a\n",Text\n')).rows == [{"prompt": "a\n", "completion": "Text"}]
+
+
 def test_cells_with_no_column_name_are_named(file):
     found = read(file("a.csv", "prompt,,completion\na,Bonjour,b\n"))
     assert "column 2, which holds 'Bonjour'" in found.warnings["CellsIgnored"]

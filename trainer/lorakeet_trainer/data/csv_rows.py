@@ -19,7 +19,7 @@ def csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool], note:
     """Yields each row below the header with its line number. A row with too few or too many cells is a BadRow."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     top = list(itertools.islice(lines, HEADER_LINES))
-    candidates = list(_candidates(top))
+    candidates = _candidates(top, is_header)
     if not (header := find_header(candidates, is_header)):
         return
     table = Table(header, candidates, note)
@@ -54,15 +54,24 @@ def csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool], note:
             yield line, table.row(cells)
 
 
-def _candidates(top: list[str]) -> Iterator[Header]:
-    """Yields the cells that start on each line, with each separator."""
+def _candidates(top: list[str], is_header: Callable[[list[str]], bool]) -> list[Header]:
+    """Returns the cells that start on each line, with each separator."""
     stated = re.fullmatch(r'"?sep=(.)"?\n', top[0]) if top else None  # Excel states the separator in this way.
+    candidates = []
+    above_header = True  # Below a usable header, a cell that spans lines is data.
     for index in range(1 if stated else 0, len(top)):
+        found = []
         for separator in stated[1] if stated else SEPARATORS:
-            with suppress(csv.Error):
-                reader = csv.reader(top[index:], delimiter=separator, skipinitialspace=True)
-                names = next(reader)
-                yield Header(index, index + reader.line_num, separator, names)
+            # A title may have a quote that is never closed, and is then read as one line.
+            for lines, strict in [(top[index:], True)] * above_header + [([top[index]], False)]:
+                with suppress(csv.Error):
+                    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+                    names = next(reader)
+                    found.append(Header(index, index + reader.line_num, separator, names))
+                    break
+        candidates += found
+        above_header &= not any(header.fits(is_header) for header in found)
+    return candidates
 
 
 def _look_like_rows(lines: list[str], header: Header, spaced: bool) -> bool:
