@@ -104,11 +104,14 @@ def without_queries(document: Any) -> Any:
     if isinstance(document, list):
         return [without_queries(item) for item in document]
     if isinstance(document, dict):
-        return {
-            key: without_query(value) if key in ("uri", "trackingUri") else without_queries(value)
-            for key, value in document.items()
-        }
+        return {key: _without_queries_under(key, value) for key, value in document.items()}
     return document
+
+
+def _without_queries_under(key: str, value: Any) -> Any:
+    if key == "chatTemplateArgs":  # Users choose the keys inside it, and `chat` needs their values whole.
+        return value
+    return without_query(value) if key in ("uri", "trackingUri") else without_queries(value)
 
 
 def hub_hint(uri: str) -> str:

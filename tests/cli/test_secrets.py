@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from hack.control_plane import write_credentials
 from lorakeet import Failure, load_manifest
 from lorakeet.reports import Task
-from lorakeet.uris import without_query
+from lorakeet.uris import without_queries, without_query
 from lorakeet_trainer.process.redaction import conceal_query, redact
 from tests.support.manifests import manifest
 from tests.support.models import rows
@@ -54,6 +54,11 @@ def address(tmp_path, monkeypatch):
 )
 def test_a_uri_loses_its_query_and_a_glob_does_not(given, shown):
     assert without_query(given) == shown
+
+
+def test_a_templates_argument_named_uri_is_recorded_as_it_is():
+    spec = {"tokenizer": {"chatTemplateArgs": {"uri": 5, "site": {"uri": "https://host/?page=2"}}}}
+    assert without_queries(spec) == spec
 
 
 @pytest.mark.parametrize("form", [str, repr, quote, unquote, json.dumps, html.escape, lambda uri: uri.split("/")[-1]])

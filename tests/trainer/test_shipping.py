@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from lorakeet_trainer.model.finite import is_finite
 from lorakeet_trainer.model.skeleton import max_positions
 from lorakeet_trainer.storage.run_folder import File, RunFolder
 from lorakeet_trainer.train import loop
@@ -24,27 +25,86 @@ def set_stops(base, stops):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token_id": stops}))
 
 
+def record_as_written(path):
+    """Enters a file of `adapter/` in its run's record, as if an earlier release had written it."""
+    record = json.loads((stored := path.parents[1] / "run.json").read_text())
+    record["files"][f"adapter/{path.name}"] = File.of(path).dump()
+    stored.write_text(json.dumps(record))
+
+
 def stops_in(folder):
     return transformers.GenerationConfig.from_pretrained(folder).eos_token_id
 
 
-@pytest.mark.parametrize("name", [WEIGHTS, pytest.param("tokenizer.json", marks=pytest.mark.slow)])
-def test_a_run_that_was_damaged_at_its_size_is_set_aside_and_trained_again(project, name):
+def test_a_run_that_was_damaged_at_its_size_is_set_aside_and_trained_again(project):
     first = project.run()
-    whole = (first.adapter / name).read_bytes()
-    (first.adapter / name).write_bytes(whole[:-4] + b"oops")
+    whole = (first.adapter / WEIGHTS).read_bytes()
+    (first.adapter / WEIGHTS).write_bytes(whole[:-4] + b"oops")
     (first.adapter / "README.md").write_text("our card")
     left = files_of(first.adapter)
     assert "is damaged" in project.cli("chat", project.manifest(), "--prompt", "red").log
     checked = project.check()
-    assert f"adapter/{name} is gone or has changed" in checked.log and "adapter" not in checked.status
+    assert f"adapter/{WEIGHTS} is gone or has changed" in checked.log and "adapter" not in checked.status
     assert (first.adapter.parent / "run.json").exists()
     project.run(code=75, pauseAtStep=1)
     assert not (project.folder / "out/latest.json").exists()
     again = project.run()
-    assert again.ready["reason"] == "Trained" and (again.adapter / name).read_bytes() == whole
+    assert again.ready["reason"] == "Trained" and (again.adapter / WEIGHTS).read_bytes() == whole
     assert files_of(first.adapter.parent / "replaced/1/adapter") == left
     assert [path.name for path in (first.adapter.parent / "replaced").iterdir()] == ["1"]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [{"tokenizer": {"addTokens": ["<a>"]}}, pytest.param({"lora": {"modulesToSave": ["wte"]}}, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_edited_settings_beside_whole_weights_are_kept_aside_and_written_again_with_no_training(project, spec):
+    spec = spec | {"base": project.models("gpt2")}
+    first = project.run(**spec)
+    whole = files_of(first.adapter)
+    names = ("adapter_config.json", "chat_template.jinja", "generation_config.json")
+    edited = {name: whole[name][:-2] + b"!!" for name in names}
+    for name, content in edited.items():
+        (first.adapter / name).write_bytes(content)
+    (first.adapter / "tokenizer.json").unlink()
+    assert "adapter" in project.check(**spec).status and edited.items() <= files_of(first.adapter).items()
+    again = project.run(**spec)
+    (warning,) = (one["message"] for one in again.status["warnings"] if one["reason"] == "RunDamaged")
+    assert again.ready["reason"] == "Reused" and all(name in warning for name in (*names, "tokenizer.json"))
+    assert files_of(first.adapter) == whole and files_of(first.adapter.parent / "replaced/1/adapter") == edited
+
+
+@pytest.mark.slow
+def test_lost_settings_are_not_replaced_by_those_of_other_weights(project):
+    base = shutil.copytree(project.models(), project.folder / "base")
+    (project.run(base=base).adapter / "adapter_config.json").unlink()
+    set_stops(base, [1, 7])  # The end of a turn now has a row of its own to train.
+    again = project.run(base=base)
+    assert again.ready["reason"] == "Trained" and any("trainable_tokens" in name for name in again.weights)
+
+
+def test_a_tokenizer_of_the_first_release_is_named_and_the_fix_replaces_it_everywhere(project):
+    spec = {"output": {"publish": [{"uri": "live"}]}}
+    path = project.run(**spec).adapter / "tokenizer_config.json"
+    portable = path.read_bytes()
+    path.write_text(json.dumps(json.loads(portable) | {"extra_special_tokens": ["<|im_end|>"]}))
+    record_as_written(path)
+    assert "delete adapter/tokenizer_config.json" in project.run(**spec).log
+    assert (project.folder / "live" / path.name).read_bytes() != portable
+    path.unlink()
+    again = project.run(**spec)
+    assert "step 1/" not in again.log and "transformers 5;" not in again.log
+    assert (project.folder / "live" / path.name).read_bytes() == portable
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_one_value_that_is_not_finite_is_found(dtype):
+    tensor = torch.ones(100, 100, dtype=dtype)
+    assert is_finite(tensor) and is_finite(tensor[:0])
+    for value in (torch.nan, torch.inf, -torch.inf):
+        tensor[37, 41] = value
+        assert not is_finite(tensor)
 
 
 def test_a_lost_record_keeps_its_adapter_and_a_damaged_report_only_warns(project):
@@ -73,9 +133,7 @@ def test_an_unsound_adapter_that_an_earlier_release_stored_is_not_reused(project
     first = project.run()
     path = first.adapter / WEIGHTS
     save_file({name: torch.full_like(tensor, value) for name, tensor in load_file(path).items()}, path)
-    record = json.loads((first.adapter.parent / "run.json").read_text())
-    record["files"][f"adapter/{WEIGHTS}"] = File.of(path).dump()
-    (first.adapter.parent / "run.json").write_text(json.dumps(record))
+    record_as_written(path)
     again = project.run()
     assert flaw in again.log and (again.ready["reason"], again.status["adapter"]) == (
         "Trained",

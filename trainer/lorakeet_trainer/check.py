@@ -26,7 +26,7 @@ from lorakeet_trainer.model.init_from import EarlierAdapter
 from lorakeet_trainer.model.inputs import Inputs, open_inputs, versions_line
 from lorakeet_trainer.model.lora import MAIN_ADAPTER, attach, grow_embeddings, lora_config, target_names, trainable
 from lorakeet_trainer.process.reporter import Reporter
-from lorakeet_trainer.results.reuse import refresh_generation, reusable_result
+from lorakeet_trainer.results.reuse import Reuse
 from lorakeet_trainer.storage.run_folder import Plan, RunFolder, check_output
 from lorakeet_trainer.storage.store import file_digest
 from lorakeet_trainer.tracking.trackers import check_trackers
@@ -115,12 +115,11 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     folder = RunFolder(spec.output.uri, run_id(job.metadata.name, report.run_hash), secret=spec.output.secret_ref)
     refuse_run_folder(spec, folder.store.uri)
     folder.check_promotable()
-    if result := reusable_result(folder, scratch / "finished", reporter.notify, write):
+    if result := Reuse(folder, inputs, adapted, scratch / "finished", reporter.notify, write).finished_result():
         log.info("run %s is already finished, so it is reused", folder.run_id)
         report.adapter_sha256 = result.adapter_sha256
         report.progress = result.progress
         if write:
-            refresh_generation(folder, result, inputs, plan.stop_ids, scratch)
             folder.remove_working_files()
             folder.promote(result)
         return

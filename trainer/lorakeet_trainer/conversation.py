@@ -38,9 +38,8 @@ def find_run(job: FineTuneJob, run_id: str | None) -> tuple[RunFolder, Result]:
     run = RunFolder(output, run_id)
     if not (result := run.result()):
         if run.store.exists("run.json"):
-            raise Failure(
-                Reason.MODEL_NOT_FOUND, f"the adapter of {run.store.uri} is damaged; `lorakeet run` trains it again"
-            )
+            problem = f"the adapter of {run.store.uri} is damaged or was edited"
+            raise Failure(Reason.MODEL_NOT_FOUND, f"{problem}; `lorakeet run` names the file and mends it")
         raise Failure(Reason.MODEL_NOT_FOUND, f"there is no finished run at {join_uri(output, run_id)}")
     return run, result
 

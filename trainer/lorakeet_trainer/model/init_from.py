@@ -17,6 +17,7 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import Lora
 from lorakeet_trainer.compat import peft
 from lorakeet_trainer.model import peft_settings
+from lorakeet_trainer.model.finite import is_finite
 from lorakeet_trainer.model.inputs import Inputs
 from lorakeet_trainer.model.lora import (
     MAIN_ADAPTER,
@@ -60,7 +61,7 @@ class EarlierAdapter:
             raise self._failure(f"is damaged ({error}); copy it again", Reason.MODEL_NOT_FOUND) from None
         if problem := peft_settings.refusal(self._config):
             raise self._failure(problem)
-        if broken := next((key for key, tensor in self.tensors.items() if not tensor.isfinite().all()), None):
+        if broken := next((key for key, tensor in self.tensors.items() if not is_finite(tensor)), None):
             raise self._failure(f"has infinite or NaN values in {broken}; start from an earlier checkpoint of it")
         warnings = [*peft_settings.warnings_of(self._config), *self._other_tokens()]
         self.warnings = [self._about(warning) for warning in warnings]
@@ -78,7 +79,7 @@ class EarlierAdapter:
         """Returns a warning if the tokenizer beside the adapter has added tokens that the job's has under other ids."""
         try:
             added = json.loads((self._source.folder / "tokenizer.json").read_bytes())["added_tokens"]
-        except (FileNotFoundError, ValueError, KeyError):
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             return []  # peft itself needs no tokenizer there.
         ours = self._inputs.vocabulary.backend
         if not (lost := [token["content"] for token in added if ours.token_to_id(token["content"]) != token["id"]]):

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import yaml
@@ -89,14 +90,18 @@ def _write_adapter(config: RunConfig, adapter: Adapter, results: Path) -> None:
     folder = results / "adapter"
     folder.mkdir(parents=True)
     safetensors.torch.save_file(adapter.peft_tensors(), results / ADAPTER_FILE, {"format": "pt"})
-    settings = adapter.peft_config
-    settings.base_model_name_or_path = config.inputs.source.public_name
-    settings.revision = config.inputs.source.commit
+    write_peft_config(config.inputs, adapter.peft_config, folder)
+    config.inputs.save_tokenizer(config.plan.contents, folder)
+    write_generation_config(config.inputs, config.plan.stop_ids, results / GENERATION_FILE)
+
+
+def write_peft_config(inputs: Inputs, settings: Any, folder: Path) -> None:
+    """Writes `adapter_config.json`, from the settings of an adapter that is attached to the job's model."""
+    settings.base_model_name_or_path = inputs.source.public_name
+    settings.revision = inputs.source.commit
     settings.target_modules = sorted(settings.target_modules)
     settings.inference_mode = True
     settings.save_pretrained(folder)
-    config.inputs.save_tokenizer(config.plan.contents, folder)
-    write_generation_config(config.inputs, config.plan.stop_ids, results / GENERATION_FILE)
 
 
 def write_generation_config(inputs: Inputs, stops: list[int], path: Path) -> None:

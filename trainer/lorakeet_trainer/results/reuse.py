@@ -1,46 +1,112 @@
-"""Decides whether a finished run is reused, and brings the one that is up to date with the base model."""
+"""Decides whether a finished run is reused, and mends those of its files that need no training."""
 
+import json
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from safetensors import safe_open
+
+from lorakeet.base import Json
 from lorakeet_trainer.model.inputs import Inputs
-from lorakeet_trainer.results.files import write_generation_config
+from lorakeet_trainer.model.lora import MAIN_ADAPTER, adapter_tensors
+from lorakeet_trainer.results.files import write_generation_config, write_peft_config
 from lorakeet_trainer.results.soundness import stored_flaw
-from lorakeet_trainer.storage.run_folder import GENERATION_FILE, METRICS, REPORT, File, Result, RunFolder
+from lorakeet_trainer.storage.run_folder import ADAPTER_FILE, GENERATION_FILE, METRICS, REPORT, File, Result, RunFolder
 
 log = logging.getLogger(__name__)
 
+_PEFT_CONFIG = "adapter/adapter_config.json"
+_TOKENIZER_CONFIG = "adapter/tokenizer_config.json"
 
-def reusable_result(run: RunFolder, scratch: Path, notify: Callable[[str, str], None], write: bool) -> Result | None:
-    """Returns the finished run's record if its adapter is sound. With `write`, any other run is made ready to train."""
-    if not (result := run.read("run.json", Result)):
-        # The record may have been lost or damaged, while the adapter beside it is somebody's only copy.
-        if write and run.store.list("adapter") and not (run.store.list("staged") or run.store.list("tokens")):
-            log.warning("run %s has lost its record; its files are kept in %s", run.run_id, run.set_result_aside())
-        return None
-    # The generation settings are not a result of training, and `refresh_generation` writes them again.
-    needed = {name: file for name, file in result.adapter_files.items() if name != GENERATION_FILE}
-    if damaged := run.damaged(needed):
-        problem = f"{damaged[0]} is gone or has changed since it was written"
-    elif flaw := stored_flaw(result, run.fetch_adapter(scratch)):
-        problem = f"its adapter {flaw}"
-    else:
+
+@dataclass(frozen=True)
+class Reuse:
+    """This is the check's look at a run's folder. `adapted` is the job's model with its adapter, and no weights."""
+
+    run: RunFolder
+    inputs: Inputs
+    adapted: Any
+    scratch: Path
+    notify: Callable[[str, str], None]
+    write: bool
+    """Without this, the folder is left as it is."""
+
+    def finished_result(self) -> Result | None:
+        """Returns the finished run's record if its weights are sound. Any other run is made ready to train."""
+        run = self.run
+        if not (result := run.read("run.json", Result)):
+            # The record may have been lost or damaged, while the adapter beside it is somebody's only copy.
+            if self.write and run.store.list("adapter") and not (run.store.list("staged") or run.store.list("tokens")):
+                log.warning("run %s has lost its record; its files are kept in %s", run.run_id, run.set_result_aside())
+            return None
+        damaged = run.damaged(result.adapter_files)
+        if problem := self._mend(result, damaged):
+            kept = run.reopen() if self.write else "its replaced/ folder"
+            message = f"run {run.run_id} is trained again, since {problem}; its files are kept in {kept}"
+            self.notify("RunDamaged", message)
+            return None
         for name in run.damaged({name: file for name, file in result.files.items() if name in (METRICS, REPORT)}):
-            notify("RunDamaged", f"{name} of run {run.run_id} is gone or has changed; the adapter is whole")
+            self.notify("RunDamaged", f"{name} of run {run.run_id} is gone or has changed; the adapter is whole")
+        if _TOKENIZER_CONFIG not in damaged and _needs_version_5(json.loads(run.store.read(_TOKENIZER_CONFIG) or "{}")):
+            fix = f"delete {_TOKENIZER_CONFIG} in {run.store.uri} and run the job again, which needs no training"
+            self.notify("OldTokenizerFiles", f"the tokenizer of run {run.run_id} loads only in transformers 5; {fix}")
         return result
-    kept = run.reopen() if write else "its replaced/ folder"
-    notify("RunDamaged", f"run {run.run_id} is trained again, since {problem}; its files are kept in {kept}")
-    return None
+
+    def _mend(self, result: Result, damaged: list[str]) -> str | None:
+        """Brings the files beside the weights up to date, or returns what only training can mend."""
+        if ADAPTER_FILE in damaged:
+            return f"{ADAPTER_FILE} is gone or has changed since it was written"
+        adapter = self.run.fetch_adapter(self.scratch / "stored")
+        if flaw := stored_flaw(result, adapter):
+            return f"its adapter {flaw}"
+        fresh = self._fresh_files(result, adapter, damaged)
+        if lost := [name for name in damaged if name not in fresh]:
+            return f"{lost[0]} is gone or has changed since it was written"
+        self._replace(result, fresh, damaged)
+        return None
+
+    def _fresh_files(self, result: Result, adapter: Path, damaged: list[str]) -> dict[str, Path]:
+        """Writes the generation settings, which a run's id does not cover, and what can stand in for damaged files."""
+        root = self.scratch / "fresh"
+        folder = root / "adapter"
+        folder.mkdir(parents=True)
+        write_generation_config(self.inputs, self.inputs.vocabulary.stop_ids(), root / GENERATION_FILE)
+        if _PEFT_CONFIG in damaged and self._has_the_jobs_shapes(adapter):
+            write_peft_config(self.inputs, self.adapted.peft_config[MAIN_ADAPTER], folder)
+        if set(damaged) - {_PEFT_CONFIG, GENERATION_FILE}:
+            self.inputs.save_tokenizer(result.inputs, folder)
+        return {path.relative_to(root).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+    def _has_the_jobs_shapes(self, adapter: Path) -> bool:
+        """Says whether the job's settings describe the stored weights. Edited stop tokens can change what it trains."""
+        with safe_open(adapter / Path(ADAPTER_FILE).name, "pt") as opened:
+            stored = {name: opened.get_slice(name).get_shape() for name in opened.offset_keys()}
+        return stored == {name: list(one.shape) for name, one in adapter_tensors(self.adapted, MAIN_ADAPTER).items()}
+
+    def _replace(self, result: Result, fresh: dict[str, Path], damaged: list[str]) -> None:
+        """Puts the fresh files in the run, and keeps a copy of each that was different."""
+        run = self.run
+        files = {name: File.of(path) for name, path in fresh.items()}
+        outdated = run.damaged(files)
+        present = [name for name in outdated if run.store.exists(name)]
+        kept = "its replaced/ folder"
+        if self.write:
+            if present:
+                kept = run.set_aside(present)
+                log.info("replacing %s; a copy is kept in %s", ", ".join(present), kept)
+            for name, path in fresh.items():
+                if name in outdated or result.files.get(name) != files[name]:
+                    run.amend(result, name, path)
+        if names := [name for name in damaged if name in outdated]:
+            problem = f"run {run.run_id} has lost or changed files, which are written again with no training"
+            fix = f"; what was there is kept in {kept}; to ship other settings, edit a copy of the adapter's folder"
+            self.notify("RunDamaged", f"{problem}: {', '.join(names)}{fix if present else ''}")
 
 
-def refresh_generation(run: RunFolder, result: Result, inputs: Inputs, stops: list[int], scratch: Path) -> None:
-    """Gives a reused run the base model's present stop tokens and sampling settings, which its id does not cover."""
-    path = scratch / Path(GENERATION_FILE).name
-    write_generation_config(inputs, stops, path)
-    outdated = run.damaged({GENERATION_FILE: File.of(path)})
-    if outdated and run.store.exists(GENERATION_FILE):
-        copy = run.set_aside(outdated)
-        log.info("%s follows the base model's again, and the old one is kept in %s", GENERATION_FILE, copy)
-    if outdated or result.files.get(GENERATION_FILE) != File.of(path):
-        run.amend(result, GENERATION_FILE, path)
+def _needs_version_5(tokenizer: Json) -> bool:
+    """Says whether transformers 4 refuses a `tokenizer_config.json`, as it does those of Lorakeet's first release."""
+    listed = isinstance(tokenizer.get("extra_special_tokens"), list)
+    return listed or tokenizer.get("tokenizer_class") == "TokenizersBackend"

@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
+from lorakeet_trainer.model.finite import is_finite
 from lorakeet_trainer.storage.run_folder import ADAPTER_FILE, Result
 
 NOT_FINITE = "has weights that are infinite or NaN"
@@ -19,7 +20,7 @@ def flaw_of(tensors: Iterable[tuple[str, Tensor]], may_be_untrained: bool) -> st
     """Returns why these weights must not be shipped, or None if they may be."""
     trained = False
     for name, tensor in tensors:
-        if not tensor.isfinite().all():
+        if not is_finite(tensor):
             return NOT_FINITE
         trained = trained or bool(_STARTS_AT_ZERO.search(name) and tensor.any())
     return None if trained or may_be_untrained else UNTRAINED

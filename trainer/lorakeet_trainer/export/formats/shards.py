@@ -16,6 +16,7 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.memory import MERGED_SHARD_BYTES
 from lorakeet.recipe import BaseModelSpec
 from lorakeet_trainer.export.formats.fold import Changes
+from lorakeet_trainer.model.finite import is_finite
 from lorakeet_trainer.model.skeleton import build_skeleton, load_config
 from lorakeet_trainer.model.stored_tensors import parameter_namer
 from lorakeet_trainer.storage.run_folder import Result
@@ -39,7 +40,7 @@ def merged_files(
         # Some 16-bit models keep their norms or decay rates in float32 on purpose.
         keep = not tensor.is_floating_point() or (stated and tensor.ndim < 2)
         narrow = (tensor if keep else tensor.to(dtype)).contiguous()
-        if narrow.dtype != tensor.dtype and narrow.numel() and _is_finite(tensor) and not _is_finite(narrow):
+        if narrow.dtype != tensor.dtype and is_finite(tensor) and not is_finite(narrow):
             problem = f"with the adapter folded in, {key} is too large for {str(dtype).removeprefix('torch.')}"
             raise Failure(Reason.DIVERGED, f"{problem}; serve the adapter, or lower training.learningRate")
         return narrow
@@ -55,11 +56,6 @@ def merged_files(
     (folder / "README.md").write_text(_model_card(result, source), encoding="utf-8")
     yield folder / "README.md"
     yield write_json(folder / "config.json", _settings(source, config, result, changes, dtype))
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    """Looks at the extremes alone, which takes no memory."""
-    return all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def _tensors(
