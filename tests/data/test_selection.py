@@ -35,6 +35,7 @@ def texts(project, **spec):
         ("good == false and score", "not good and score != 0"),
         ("score * 2 + share < 19 and score in [0, 9, 10]", "score * 2 + share < 19 and score in [0, 9, 10]"),
         ("share > score", "share > score"),
+        ("good is true and score is number and (-share) | abs | round < 3", "good and share < 3"),
         ("row['zip code'] == '7' or row['zip code'] | length == 3", "`zip code` in ('7', '007')"),
     ],
 )
@@ -70,8 +71,10 @@ def test_where_and_missing_values(project):
     project.write(
         "rows.jsonl", jsonl([{"text": "a", "n": None}, {"text": "b", "n": ""}, {"text": "c"}, {"text": "d", "n": 5}])
     )
-    assert "write `name | default(0, true)`" in project.refusal("InvalidDataset", data={"where": "n > 1"})
-    assert texts(project, data={"where": "n | default(0, true) > 1"}) == ["d"]
+    assert "write `name | default(0)`" in project.refusal("InvalidDataset", data={"where": "n > 1"})
+    assert texts(project, data={"where": "n | default(0) > 1"}) == ["d"]
+    assert texts(project, data={"where": "row['n'] | default(true)"}) == ["a", "b", "c", "d"]
+    assert texts(project, data={"where": "n is none"}) == ["a", "b", "c"]
 
 
 def test_weights_apply_after_the_hold_out(project):

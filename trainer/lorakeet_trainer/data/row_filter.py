@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import jinja2
+
 from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.data.errors import BadRow
@@ -51,6 +53,29 @@ class _Cell(str):
     def __bool__(self) -> bool:
         return bool(as_number(self))
 
+    def __neg__(self) -> Any:
+        return -_typed(self)
+
+
+def _typed(value: Any) -> Any:
+    """Returns a cell as JSON would hold it. A table spells a null as an empty cell."""
+    if isinstance(value, _Cell):
+        return {"true": True, "false": False}.get(value.strip().lower(), as_number(value))
+    return None if isinstance(value, jinja2.Undefined) or value == "" else value
+
+
+def _default(value: Any, fallback: Any = "", boolean: bool = False) -> Any:
+    return fallback if _typed(value) is None or (boolean and not value) else value
+
+
+def _on_typed(function: Any) -> Callable[..., Any]:
+    return lambda value, *arguments, **options: function(_typed(value), *arguments, **options)
+
+
+_JINJA = jinja2.Environment()
+_FILTERS = {"default": _default, "d": _default} | {name: _on_typed(_JINJA.filters[name]) for name in ("abs", "round")}
+_TESTS = {name: _on_typed(_JINJA.tests[name]) for name in ("none", "true", "false", "boolean", "number")}
+
 
 def _cell(value: Any) -> Any:
     if not isinstance(value, str):
@@ -65,7 +90,8 @@ class RowFilter:
 
     def __init__(self, where: str) -> None:
         braced = re.fullmatch(r"\s*\{\{(.*)\}\}\s*", where, re.DOTALL)
-        self._jinja = RowJinja(f"{{{{ 1 if ({braced[1] if braced else where}) else '' }}}}", "where")
+        source = f"{{{{ 1 if ({braced[1] if braced else where}) else '' }}}}"
+        self._jinja = RowJinja(source, "where", _FILTERS, _TESTS)
         if not self._jinja.variables:
             message = "`where` uses no column, so it keeps all rows or none; write it as in `where: score >= 4`"
             raise Failure(Reason.INVALID_SPEC, message)
@@ -79,4 +105,4 @@ class RowFilter:
         try:
             return bool(self._jinja.render({k: _cell(v) if self.reads(k) else v for k, v in row.items()}))
         except BadRow as error:
-            raise BadRow(f"{error}; where a value may be missing or empty, write `name | default(0, true)`") from None
+            raise BadRow(f"{error}; where a value may be missing or empty, write `name | default(0)`") from None

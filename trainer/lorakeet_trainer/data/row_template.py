@@ -62,14 +62,16 @@ def _is_row(node: nodes.Node) -> bool:
 
 
 class RowJinja:
-    """This is one piece of Jinja over a row. `field` names it in errors."""
+    """This is one piece of Jinja over a row. `field` names it in errors, and `filters` and `tests` replace Jinja's."""
 
-    def __init__(self, source: str, field: str) -> None:
+    def __init__(self, source: str, field: str, filters: Json | None = None, tests: Json | None = None) -> None:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
         )
         environment.filters["tojson"] = _to_json
         environment.tests["none"] = lambda value: value is None or isinstance(value, _Null)
+        environment.filters.update(filters or {})
+        environment.tests.update(tests or {})
         try:
             self._template = BoundedTemplate(environment, source, field)
         except jinja2.TemplateSyntaxError as error:
