@@ -159,7 +159,7 @@ GOOD = {"prompt": "red", "completion": "blue"}
             {"Customer said": "aaaa", "n": 1, "We said": "bbb"},
             'columns: {prompt: "Customer said", completion: "We said"}',
         ),
-        ({"dialog": messages(("user", "a"))}, "columns: {messages: dialog}"),
+        ({"dialog": messages(("user", "a"))}, "'dialog' has no assistant turn"),
         ({"rows": [GOOD]}, "jsonKey: rows"),
         ({"prompt": "a", "completion": None}, "'completion' has no value"),
         ({"prompt": "a", "completion": None, "text": "c"}, "'completion' has no value"),

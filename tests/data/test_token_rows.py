@@ -25,6 +25,12 @@ def examples(project, *rows):
 )
 def test_a_target_is_one_under_every_mask(project, masks):
     assert examples(project, {"input_ids": IDS} | masks) == [(IDS, [-100, -100, 7, -100, -100, 10])]
+    assert ("to train them, remove the mask" in project.check().log) == (-100 in masks.get("labels", ()))
+
+
+@pytest.mark.parametrize("lengths", [6, []])
+def test_the_length_of_a_row_that_is_not_packed(project, lengths):
+    assert examples(project, {"input_ids": IDS, "seq_lengths": lengths}) == [(IDS, [-100, *IDS[1:]])]
 
 
 def test_rows_that_trl_packed_train_as_they_did_unpacked(project):

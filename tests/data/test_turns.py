@@ -92,6 +92,7 @@ BOTH_CALLS = f"call00001={json.dumps(TIDE)}call00002={json.dumps(WIND)}</s>⟧"
         (messages(("assistant", "So"), ("tool_call", TIDE), ("tool_call", WIND)), "So" + BOTH_CALLS),
         (messages(("assistant", [{"type": "tool_call", "value": json.dumps(c)} for c in (TIDE, WIND)])), BOTH_CALLS),
         ([{"role": "ai", "tool_calls": [{"name": "tide", "args": {"port": "Oban"}}, {"name": "wind"}]}], BOTH_CALLS),
+        ([{"type": "ai", "content": "", "tool_calls": [TIDE, WIND | {"arguments": None, "status": "ok"}]}], BOTH_CALLS),
         ([{"role": "assistant", "toolCalls": [{"name": "tide", "input": '{"port": "Oban"}'}, WIND]}], BOTH_CALLS),
     ],
 )
@@ -188,7 +189,7 @@ def test_reasoning_and_refusals(project, answer, expected):
 
 
 def test_a_tools_own_list_stays_json(project):
-    found = [{"type": "image", "url": "cat.png"}, {"text": "a cat"}]
+    found = [{"type": "image", "source": "web", "url": "cat.png"}, {"text": "a cat"}]
     row = {"messages": [ASK, *messages(("tool_call", WIND), ("tool", found), ("assistant", "blue"))]}
     assert f"[tool]call00001:{json.dumps(found)}</s>" in printed(project, row)
 
@@ -215,6 +216,12 @@ def test_json_that_is_the_task_itself_stays_text(project):
     assert "to train it as text, use a `template`" in project.check().log
     template = {"prompt": "{{ prompt }}", "completion": "{{ completion }}"}
     assert shown(project, row, template=template) == chat(("user", asked), ("assistant", "blue"))
+
+
+@pytest.mark.parametrize("item", [{"from": "Oban", "to": "Mull", "value": 3}, {"role": "user", "name": "Ann"}])
+def test_json_that_only_shares_a_key_with_turns_stays_text(project, item):
+    text = json.dumps([item])
+    assert shown(project, {"prompt": text, "completion": text}) == chat(("user", text), ("assistant", text))
 
 
 def test_turns_that_numpy_printed_are_refused(project):

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorakeet.data import Dataset
+from lorakeet.operating import Output
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.proposal import propose_reading
 from lorakeet_trainer.data.shapes import RowReader
 from tests.data.test_turns import ANTHROPIC, BEDROCK, TYPE_AND_VALUE, VERTEX
 from tests.support.project import jsonl
@@ -50,6 +52,9 @@ def test_many_unused_columns_are_all_named(project):
     ("row", "data", "named"),
     [
         (PAIR | {"history": "Smoker since 1990."}, {}, "'history'"),
+        (PAIR | {"history": [[2019, 3], [2020, 4]]}, {}, "'history'"),
+        (PAIR | {"image": "nginx:1.27"}, {}, "'image'"),
+        ({"prompt": "red", "messages": TALK, "chat_template_kwargs": "null"}, {}, None),
         ({"messages": messages(("system", "a")) + TALK, "system": "b"}, {}, "'system'"),
         ({"messages": messages(("system", "a")) + TALK, "system": "a"}, {}, None),
         ({"instruction": "a", "input": "b", "context": "c", "output": "d"}, {}, "'context'"),
@@ -75,6 +80,7 @@ def test_which_columns_count_as_used(project, row, data, named):
         ({"prompt": "red", "completion": "no", "label": False}, "marks this answer as bad"),
         ({"messages": BAD_TALK, "images": ["cat.png"]}, "only text can be trained on"),
         ({"prompt": "red", "completion": "no", "Audio Path": "a.wav"}, "only text can be trained on"),
+        ({"prompt": "<image>red", "completion": "no", "image": "COCO_0001"}, "only text can be trained on"),
         ({"conversations": BAD_TALK, "video": {"path": "a.mp4"}}, "only text can be trained on"),
     ],
 )
@@ -90,6 +96,9 @@ def test_named_columns_do_not_hide_a_picture_or_a_bad_answer(project):
     assert "only text" in project.refusal("InvalidDataset", data={"columns": {"prompt": "q", "completion": "a"}})
     project.write("rows.jsonl", jsonl([{"dialog": BAD_TALK, "label": False}]))
     assert "as bad" in project.refusal("InvalidDataset", data={"columns": {"messages": "dialog"}})
+    project.write("rows.jsonl", jsonl([PAIR | {"label": False}]))
+    template = {"prompt": "Say {{ prompt }}", "completion": "{{ completion }}"}
+    assert "as bad" in project.refusal("InvalidDataset", data={"template": template})
 
 
 def test_a_label_that_may_be_a_class_is_only_warned_of(project):
@@ -116,7 +125,14 @@ def turn(role, text):
         ({"asked": TALK[:1], "said": TALK[1:]}, ONE_TURN),
         ({"id": 1, "contents": "red blue"}, "<s>⟦red blue</s>⟧"),
         ({"rows": [PAIR]}, ONE_TURN),
+        ({"id": 1, "lines": {"en": ["red blue"]}, "source": "web"}, "<s>⟦red blue</s>⟧"),
+        (
+            {"title": "a", "context": "seed", "question": "red", "answers": {"text": ["blue"], "start": [0]}},
+            chat(("user", "red\n\nseed"), ("assistant", "blue")),
+        ),
+        ({"question": "red", "answer": {"a": 1}}, chat(("user", "red"), ("assistant", '{"a": 1}'))),
         # These are preference data.
+        ({"instruction": "red", "chosen_response": "blue", "rejected_response": "a longer answer"}, ONE_TURN),
         ({"prompt": "red", "chosen": "blue", "rejected": "no"}, ONE_TURN),
         ({"Question": "red", "system": "", "Chosen": "blue", "Rejected": "no"}, ONE_TURN),
         ({"chosen": TALK, "rejected": BAD_TALK}, ONE_TURN),
@@ -135,6 +151,13 @@ def turn(role, text):
 def test_the_fix_in_an_error_works(project, row, expected):
     project.write("rows.jsonl", jsonl([row]))
     assert project.texts(data=suggested(project.refusal("InvalidDataset"))) == [expected]
+
+
+def test_a_row_without_its_answer_gets_no_other_column_for_it(project):
+    project.write("rows.jsonl", jsonl([{"question": "red", "answer": None, "topic": "colours"}]))
+    assert suggested(project.refusal("InvalidDataset")) == {"columns": {"prompt": "question", "completion": "answer"}}
+    project.write("rows.jsonl", jsonl([{"prompt": TALK[:1]}]))
+    assert project.refusal("InvalidDataset").endswith("add the answers to it")
 
 
 def test_preference_data_that_no_setting_can_read_gets_no_such_advice(project):
@@ -165,6 +188,7 @@ WARNED = [
         [PAIR | {"Instruction": "say", "context": 0, "system": "loud"}, PAIR | {"context": None}],
         [answered("say\n\nred\n\n0", ("system", "loud")), ONE_TURN],
     ),
+    ([PAIR | {"input": "a"}, PAIR | {"system": "loud"}], [answered("red\n\na"), answered("red", ("system", "loud"))]),
     ([{"instruction": "red", "input": "a", "context": "b", "output": "blue"}], [answered("red\n\na\n\nb")]),
     (
         [{"messages": messages(("user", "a"), ("assistant", "b"), ("user", "red")), "completion": "blue"}],
@@ -190,6 +214,20 @@ def test_init_adds_the_context_to_columns_that_it_guessed(project, monkeypatch):
         project.cli("init", project.models(), "faq.csv", "--prompt", "The Question", "--completion", "answer").code == 0
     )
     assert answered("red\n\nseed") in project.cli("preview", "job.yaml").out
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"messages": TALK + TALK[:1], "category": "colours"}],
+        [{"messages": talk, "answer": "4"} for talk in (TALK, TALK + TALK[:1])],
+        [PAIR | {"input": "a"}, PAIR | {"history": [["yes", "no"]]}],
+        [PAIR | {"input": "a"}, PAIR | {"images": ["cat.png"]}],
+    ],
+)
+def test_init_proposes_nothing_that_would_lose_a_part_of_some_rows(project, rows):
+    dataset = Dataset(uri=str(project.write("rows.jsonl", jsonl(rows))))
+    assert propose_reading(dataset, Output(uri=str(project.folder / "out"))) == {}
 
 
 OPENAI = {

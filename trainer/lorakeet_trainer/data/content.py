@@ -59,12 +59,12 @@ def read_content(value: Any, role: str, what: str, unused: Unused) -> Content:
 
 def _are_parts(value: Json | list[Any]) -> bool:
     """Tells content parts from a tool's own output, which is often a list of objects too."""
-
     if not (value and isinstance(value, list) and all(isinstance(part, dict) for part in value)):
         return False
     kinds = [key_name(str(part.get("type"))) for part in value]
     for kind, part in zip(kinds, value, strict=True):
-        if kind in MEDIA and (len(part) == 1 or part.keys() & {"source", "data", "image", "image_url", "input_audio"}):
+        embedded = isinstance(part.get("source"), dict) or part.keys() & {"data", "image", "image_url", "input_audio"}
+        if kind in MEDIA and (len(part) == 1 or embedded):
             return True
     if _KIND_OF.get(kinds[0]) == "text":
         return "text" in value[0] or value[0].keys() == {"type", "value"}

@@ -51,8 +51,6 @@ class Encoder:
         """Renders a row as text, with the spans of its targets."""
         if self._dataset.response_marker and row.kind != "text":
             raise BadRow("`responseMarker` is for text rows, and this is not one; remove it, or name `columns.text`")
-        if row.kind in ("text", "tokens"):
-            self._omissions.unread(list(row.template_args), "no chat template is applied")
         if row.kind == "tokens":
             self._check_ids(row)
             return Draft(row)

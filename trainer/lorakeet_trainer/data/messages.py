@@ -93,7 +93,13 @@ def _continues(earlier: Json, message: Json) -> bool:
 def _messages(value: Any, what: str, unused: Unused) -> list[Json]:
     """Returns the message of one turn. Tool results among its parts come first, as messages of their own."""
     turn = Keys(as_object(value, what))
-    if not (spelling := turn.take("role", "from")):
+    # LangChain writes the role as the turn's `type`, which in OpenAI's Responses is `message` beside a role.
+    if turn.rest().get("type") == "message":
+        turn.take("type")
+    spelling = turn.take("role", "from")
+    if not spelling and turn.rest().get("type") in ("system", "human", "ai", "tool"):
+        spelling = turn.take("type")
+    if not spelling:
         raise BadRow(f"{what} has no `role` or `from`; its keys are {', '.join(map(repr, turn.rest()))}")
     spelling = folded(as_text(spelling, f"the role of {what}"))
     if spelling not in _ROLE_OF:

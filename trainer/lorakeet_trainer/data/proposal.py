@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from contextlib import closing, suppress
+from contextlib import closing
 
 from lorakeet.base import Json
 from lorakeet.data import Columns, Dataset
@@ -12,7 +12,7 @@ from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.refusals import is_preference_data
 from lorakeet_trainer.data.rows import raw_rows
 from lorakeet_trainer.data.shapes import RowReader
-from lorakeet_trainer.data.suggestions import answer_column, guess_columns
+from lorakeet_trainer.data.suggestions import answer_column, ends_with_answer, guess_columns
 
 _SAMPLE_ROWS = 1000
 _ENOUGH_STEPS = 60  # Fewer steps rarely change how a model answers.
@@ -27,20 +27,22 @@ def propose_reading(dataset: Dataset, output: Output) -> Json:
         sample = [row for _, row in itertools.islice(rows, _SAMPLE_ROWS) if isinstance(row, dict)]
     columns = dataset.columns.dump() or _columns(sample, reader)
     reader = RowReader(dataset.model_copy(update={"columns": Columns.model_validate(columns)}), lambda *_: None)
-    for row in sample:
-        with suppress(BadRow):  # The check reports it.
+    try:
+        for row in sample:
             reader.read(row)
-    if reader.suggested_template:
-        return {"template": reader.suggested_template}
+    except BadRow:
+        pass  # The check reports it. A template could hide it, so none is proposed.
+    else:
+        if template := reader.suggested_template():
+            return {"template": template}
     return {"columns": columns} if columns else {}
 
 
 def _columns(sample: list[Json], reader: RowReader) -> dict[str, str]:
     if not sample:
         return {}
-    # Each column's longest value is taken, so that one short first row does not decide.
     row = {
-        name: max((row[name] for row in sample if row.get(name) is not None), key=lambda v: len(str(v)), default="")
+        name: max((row[name] for row in sample if row.get(name) is not None), key=_fullness, default="")
         for name in sample[0]
     }
     if is_preference_data(row):
@@ -50,6 +52,11 @@ def _columns(sample: list[Json], reader: RowReader) -> dict[str, str]:
     answered = answer_column(row) and "completion" in guess
     shape = reader.shape_of(list(row))
     return guess if not shape or (answered and shape in ("text", "conversation")) else {}
+
+
+def _fullness(value: object) -> tuple[bool, int]:
+    """Ranks a column's values, so that neither a short row nor an unanswered conversation decides the guess."""
+    return ends_with_answer(value), len(str(value))
 
 
 def propose_settings(examples: int, footprint: Footprint) -> Json:

@@ -1,5 +1,7 @@
 """This module refuses rows with a column whose loss would make training teach the wrong thing."""
 
+import re
+
 from lorakeet.base import Json
 from lorakeet_trainer.data.content import MEDIA
 from lorakeet_trainer.data.errors import BadRow
@@ -9,6 +11,8 @@ from lorakeet_trainer.data.values import as_number, key_name
 
 _PREFERENCES = (("chosen", "rejected"), ("preferredoutput", "nonpreferredoutput"))
 _VERDICTS = ("ktotag", "desirable")
+_FILE = re.compile(r"[\[{].*|data:.*|\w+://.*|.*\.[A-Za-z][A-Za-z0-9]{1,3}|\S{100,}", re.DOTALL)
+_PLACEHOLDER = re.compile(r"<(image|img|video|audio)")
 
 
 def _preference_columns(row: Json) -> list[str]:
@@ -32,12 +36,16 @@ def refuse_preferences(row: Json) -> None:
         )
 
 
-def refuse_media(name: str, value: object) -> None:
+def refuse_media(name: str, row: Json) -> None:
     """Refuses a column with the images, sound or video that a row's answer is about."""
-    if key_name(name) in MEDIA and has_value(value) and as_number(value) is None:
+    value = row[name]
+    if key_name(name) not in MEDIA or not has_value(value) or as_number(value) is not None:
+        return
+    # A text that is no file, address or encoded data may be a caption, or the name of a container image.
+    if not isinstance(value, str) or _FILE.fullmatch(value.strip()) or _PLACEHOLDER.search(str(row)):
         raise BadRow(
-            f"the row has {name!r}, and only text can be trained on; remove that column if the answers do not depend "
-            f"on it, or leave such rows out by adding to the data set: {filter_on(name, negated=True)}"
+            f"the row has {name!r}, and only text can be trained on; if the answers do not depend on it, remove it or "
+            f"use a `template`; or leave such rows out by adding to the data set: {filter_on(name, negated=True)}"
         )
 
 

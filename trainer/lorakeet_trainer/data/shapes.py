@@ -54,7 +54,8 @@ class RowReader:
         self._named: dict[str, str] = dataset.columns.model_dump(exclude_none=True)
         self._named_shape = next((shape for shape, fields in _SHAPES.items() if self._named.keys() & fields), None)
         self.unseen = set(self._named)  # No row so far has had the columns that are named for these fields.
-        self.suggested_template: dict[str, str] = {}  # It would also use the columns that belong in the prompt.
+        self._used: dict[str, str] = {}  # It has the column of each field that any row was read from.
+        self._sample: Json = {}  # It has a value of each of those columns.
         self._unused = Unused()
         self._recognise = lru_cache(maxsize=64)(self._recognise_afresh)
 
@@ -100,12 +101,15 @@ class RowReader:
         shape, columns = self._shape(row)
         values = {field: row[column] for field, column in columns.items()}
         if shape == "tokens":
-            parsed = read_tokens(values, columns)
+            parsed = read_tokens(values, columns, self._unused)
             used = {field: column for field, column in columns.items() if field in TOKEN_FIELDS}
         else:
             fields = Fields(values, columns, self._unused)
             parsed = read_text_row(shape, fields)
             used = fields.used
+        if not used.keys() <= self._used.keys():
+            self._used |= used
+            self._sample |= {column: row[column] for column in used.values()}
         if len(used) < len(row):
             self._account(row, [name for name in row if name not in used.values()], parsed, used)
         return parsed
@@ -135,19 +139,22 @@ class RowReader:
         """Refuses the row for one of the `others`, which are the columns that it was not read from, or notes them."""
         known = len(self._unused.columns)
         # The user has said what the answer is, so a `label` beside it may well be a class.
-        trust_label = not self._template and folded(self._named.get("completion", "completion")) == "completion"
+        trust_label = folded(self._named.get("completion", "completion")) == "completion"
+        trust_label &= not self._template or self._template.reads("completion")
         for name in others:
             if not has_value(row[name]):
                 continue
             if parsed.kind != "text" and not self._template:
-                refusals.refuse_media(name, row[name])
+                refusals.refuse_media(name, row)
             if self._filter and self._filter.reads(name):
                 continue
             if parsed.kind != "text" and refusals.marks_bad_answer(name, row[name]):
                 refusals.refuse_bad_answer(name, row[name], trust_label and parsed.kind != "tokens")
                 fix = f"if {name!r} marks bad answers, leave them out with: {suggestions.filter_on(name)}"
                 self._unused.doubt(fix)
-            self._unused.column(name)
+            # Many data sets repeat the first turn as `prompt`, and such a column loses nothing.
+            if not any(turn["content"] == row[name] for turn in parsed.messages):
+                self._unused.column(name)
         unanswered = parsed.kind == "conversation" and all(turn["role"] != "assistant" for turn in parsed.messages)
         if unanswered and "completion" in (guess := suggestions.guess_columns(row)):
             fix = suggestions.setting("columns", guess)
@@ -158,23 +165,25 @@ class RowReader:
             self._unused.fix = self._fix(row, parsed, used) or self._unused.fix
 
     def _fix(self, row: Json, parsed: ParsedRow, used: dict[str, str]) -> str:
-        """Returns what to set so that the row's unused columns are trained on, where that can be guessed."""
-        unused = list(self._unused.columns)
-        if template := suggestions.guess_template(row, used, unused):
-            self.suggested_template = template
-            instead = "in place of `columns`" if self._named else "in the data set"
-            return f"to add to the prompt, set {instead}: {suggestions.setting('template', template)}"
+        """Returns what to set so that the row's answers are trained on, where they seem to be unused."""
         unanswered = "messages" in used and parsed.messages and parsed.messages[-1]["role"] != "assistant"
         if self._named_shape or not (parsed.kind == "text" or unanswered):
             return ""
         guess = suggestions.guess_columns(row)
         if "completion" in guess or (parsed.kind == "text" and "messages" in guess):
             return f"to train on answers, add to the data set: {suggestions.setting('columns', guess)}"
-        tables = [name for name in unused if name in suggestions.tables(row)]
+        tables = [name for name in self._unused.columns if name in suggestions.tables(row)]
         return suggestions.rows_inside(tables[0]) if tables else ""
+
+    def suggested_template(self) -> dict[str, str]:
+        """Returns a template that keeps all that the rows so far gave, and adds the columns that belong in a prompt."""
+        return suggestions.guess_template(self._sample, self._used, list(self._unused.columns))
 
     def report(self) -> None:
         """Warns of all that the rows so far held and was not used."""
+        if template := self.suggested_template():
+            instead = "in place of `columns`" if self._named else "in the data set"
+            self._unused.fix = f"to add to the prompt, set {instead}: {suggestions.setting('template', template)}"
         self._unused.report(self._uri, self._notify)
 
 

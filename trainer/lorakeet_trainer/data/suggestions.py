@@ -52,26 +52,53 @@ def answer_column(row: Json) -> str | None:
     return _first([name for name in _texts(row) if has_value(row[name])], _ANSWERS + _LABELS)
 
 
+def _nested(row: Json) -> list[str]:
+    """Returns the columns that hold a list or an object, other than turns."""
+    return [name for name, value in row.items() if isinstance(value, dict | list) and value and not as_turns(value)]
+
+
+def _nested_answer(row: Json) -> str | None:
+    return _first(_nested(row), (*_ANSWERS, *(f"{name}s" for name in _ANSWERS)))
+
+
+def ends_with_answer(value: Any) -> bool:
+    """Returns whether a value is a conversation in which the assistant speaks last."""
+    turns = as_turns(value)
+    return turns is not None and role_of(turns[-1]) == "assistant"
+
+
+def _has_answer(value: Any) -> bool:
+    return "assistant" in map(role_of, as_turns(value) or ())
+
+
 def guess_columns(row: Json) -> dict[str, str]:
     """Returns the likeliest `columns` for a row. It returns nothing where the text is nested."""
+    blank_answer = _first([name for name, value in row.items() if not has_value(value)], _ANSWERS)
     row = {
-        name: value for name, value in row.items() if value is not None and folded(name) not in _BESIDE_A_PAIR
+        name: value
+        for name, value in row.items()
+        if value is not None and folded(name) not in _BESIDE_A_PAIR and "rejected" not in folded(name)
     } or row
     completion = answer_column(row)
     if talks := {name: turns for name, value in row.items() if (turns := as_turns(value))}:
         name = next(iter(talks))
         answers = [other for other, turns in talks.items() if role_of(turns[0]) == "assistant" and other != name]
+        if completion and _has_answer(talks[name]) and not is_likely_answer(completion):
+            completion = None  # Many conversations end with a user's turn, and their `category` is no answer to it.
         completion = answers[0] if answers else completion
-        unanswered = role_of(talks[name][-1]) != "assistant"
+        unanswered = not ends_with_answer(talks[name])
         return {"prompt": name, "completion": completion} if unanswered and completion else {"messages": name}
     texts = _texts(row)
     prompt = _first([name for name in texts if name != completion], (*_PROMPTS[:-1], "text"))
-    if tables(row) and not (prompt and completion):
+    if prompt and blank_answer and not completion:
+        return {"prompt": prompt, "completion": blank_answer}
+    if (tables(row) or _nested_answer(row)) and not (prompt and completion):
         return {}
     # A `source` is the prompt beside a `target`, and otherwise says where the row came from.
     texts = [name for name in texts if not is_metadata(name) or (completion and is_likely_prompt(name))]
     if len(texts) < 2:
-        return {"text": (texts or _texts(row))[0]} if _texts(row) else {}
+        texts = texts if texts or _nested(row) else _texts(row)
+        return {"text": texts[0]} if texts else {}
     longest = sorted(sorted(texts, key=lambda name: -len(str(row[name])))[:2], key=texts.index)
     prompt = prompt or next(name for name in longest if name != completion)
     return {"prompt": prompt, "completion": completion or next(name for name in reversed(longest) if name != prompt)}
@@ -82,23 +109,38 @@ def guess_template(row: Json, columns: dict[str, str], unused: list[str]) -> dic
 
     `columns` has the column of each field that is in use.
     """
-    before = [name for name in unused if folded(name) in _BEFORE_PROMPT]
-    after = [name for name in unused if folded(name) in _AFTER_PROMPT]
+    if not any(folded(name) in _BEFORE_PROMPT + _AFTER_PROMPT for name in unused):
+        return {}
     fields = {{"instruction": "prompt", "output": "completion"}.get(field, field): n for field, n in columns.items()}
-    after = [fields.pop("input"), *after] if after and "input" in fields else after
+    one_shape = len(fields) == len(columns)
+    unused = [fields.pop("input"), *unused] if "input" in fields else unused
     # A template cannot carry turns or tools, so they would be lost in their turn.
     flat = fields.keys() - {"system"} == {"prompt", "completion"} and set(fields.values()) <= set(_texts(row))
-    if not (before or after) or not flat:
+    if not (one_shape and flat):
         return {}
-    prompt = "".join(
-        [
-            *(_if_present(name, "", "\n\n") for name in before),
-            f"{{{{ {_variable(fields['prompt'])} }}}}",
-            *(_if_present(name, "\n\n", "") for name in after),
-        ]
-    )
+    prompt = _prompt_with(fields["prompt"], unused)
     system = {"system": _if_present(fields["system"], "", "")} if "system" in fields else {}
     return system | {"prompt": prompt, "completion": f"{{{{ {_variable(fields['completion'])} }}}}"}
+
+
+def _prompt_with(prompt: str, others: list[str]) -> str:
+    """Returns the Jinja for a prompt, with those of the other columns that belong in it."""
+    before = [_if_present(name, "", "\n\n") for name in others if folded(name) in _BEFORE_PROMPT]
+    after = [_if_present(name, "\n\n", "") for name in others if folded(name) in _AFTER_PROMPT]
+    return "".join([*before, f"{{{{ {_variable(prompt)} }}}}", *after])
+
+
+def _text_inside(name: str, value: Any) -> str:
+    """Returns the Jinja that prints the likeliest text in a nested column."""
+    path = _variable(name)
+    while isinstance(value, dict | list) and value:
+        key: Any = 0
+        if isinstance(value, dict):
+            texts = [key for key, item in value.items() if isinstance(item, str)]
+            key = _first(list(value), ("text", *_ANSWERS)) or (texts or list(value))[-1]
+        path += f"[{key!r}]"
+        value = value[key]
+    return f"{{{{ {path} }}}}"
 
 
 def _variable(name: str) -> str:
@@ -140,11 +182,18 @@ def unrecognised(row: Json) -> str:
     """Returns the error for a row of no known shape."""
     start = f"unrecognised row with {listed(row)}"
     guess = guess_columns(row)
-    if not guess and (nested_rows := tables(row)):
-        first = row[nested_rows[0]][0]
-        key = next(reversed([key for key, value in first.items() if isinstance(value, str)] or list(first)), "name")
-        nested = setting("template", {"text": f"{{{{ {_variable(nested_rows[0])}[0][{key!r}] }}}}"})
-        return f"{start}; {rows_inside(nested_rows[0])}; if this is one row, pick its text as in {nested}"
+    if "messages" in guess and not _has_answer(row[guess["messages"]]):
+        return f"{start}; {guess['messages'][:60]!r} has no assistant turn, so add the answers to it"
+    prompt = _first(_texts(row), _PROMPTS[:-1])
+    if not guess and prompt and (answer := _nested_answer(row)):
+        # Of several answers the first is taken. A single one is printed whole, as JSON.
+        completion = _text_inside(answer, None if is_likely_answer(answer) else row[answer])
+        template = {"prompt": _prompt_with(prompt, [name for name in row if name != prompt]), "completion": completion}
+        return f"{start}; say what they hold by adding to the data set: {setting('template', template)}"
+    if not guess and (nested := tables(row) or _nested(row)):
+        rows = f"{rows_inside(nested[0])}; if this is one row, " if tables(row) else ""
+        template = {"text": _text_inside(nested[0], row[nested[0]])}
+        return f"{start}; {rows}pick its text as in {setting('template', template)}"
     fix = "add" if "messages" in guess else "say what they hold by adding"
     return f"{start}; {fix} to the data set: {setting('columns', guess or {'prompt': 'A', 'completion': 'B'})}"
 

@@ -13,7 +13,13 @@ from lorakeet_trainer.data.tools import read_tools
 from lorakeet_trainer.data.unused import Unused, has_value
 from lorakeet_trainer.data.values import Keys, as_list, as_object, as_text
 
-_LIKE_TURNS = re.compile(r"""\s*\[\s*\{(?=.*['"](role|from)['"]\s*:).*\}\s*\]\s*""", re.DOTALL)
+# A turn says who speaks and what is said. A `role` or a `from` alone is common in JSON that is the task itself.
+_LIKE_TURNS = re.compile(
+    r"""(?=\s*\[\s*\{.*\}\s*\]\s*\Z)"""
+    r"""(?=.*['"](role['"]\s*:|from['"]\s*:\s*['"](system|human|user|gpt|assistant|function_call)['"]))"""
+    r"""(?=.*['"](content|value|parts|text|tool_calls|function_call)['"]\s*:)""",
+    re.DOTALL,
+)
 
 
 class Fields:
@@ -78,15 +84,15 @@ def _with_history(kind: Literal["pair", "instruction"], exchange: list[Json], hi
     return ParsedRow("conversation" if history else kind, history + exchange)
 
 
-def _history(fields: Fields) -> list[Json]:
-    """Returns the earlier turns, which come as pairs of a prompt and an answer, or as messages."""
+def _history(fields: Fields, numbers: bool = True) -> list[Json]:
+    """Returns the earlier turns, which come as messages or as pairs. With `numbers`, a prompt may be a number."""
     if not has_value(value := fields.take("history") or None):
         return []
     if turns := as_turns(value):
         return read_turns(turns, "'history'", fields.unused)
     messages = []
     for pair in as_list(value, "'history'"):
-        if not isinstance(pair, list) or len(pair) != 2:
+        if not isinstance(pair, list) or len(pair) != 2 or not (numbers or isinstance(pair[0], str)):
             raise BadRow("'history' must be a list of [prompt, answer] pairs")
         messages += _exchange(as_text(pair[0], "a prompt in 'history'"), as_text(pair[1], "an answer in 'history'"))
     return messages
@@ -95,7 +101,7 @@ def _history(fields: Fields) -> list[Json]:
 def _history_if_any(fields: Fields) -> list[Json]:
     """Returns a pair's earlier turns. Here a column named `history` may also be something else, and is then unused."""
     with suppress(BadRow):
-        return _history(fields)
+        return _history(fields, numbers=False)
     del fields.used["history"]
     return []
 
@@ -145,7 +151,7 @@ def _halves(fields: Fields) -> tuple[Any, Any]:
     prompt = fields.take("prompt")
     completion = fields.take("completion")
     completion = [completion] if role_of(completion) else completion
-    cells = [value for value in (prompt, completion) if isinstance(value, str) and _LIKE_TURNS.fullmatch(value)]
+    cells = [value for value in (prompt, completion) if isinstance(value, str) and _LIKE_TURNS.match(value)]
     if fields.literal or not cells:
         return prompt, completion
     asked = as_turns(prompt)
@@ -155,7 +161,8 @@ def _halves(fields: Fields) -> tuple[Any, Any]:
         return asked, answered
     if len(cells) == 2:
         raise BadRow(
-            f"{both} look like lists of turns, and cannot be read as such; write them as JSON, with known roles"
+            f"{both} look like lists of turns, and cannot be read as such; write them as JSON, with known roles, "
+            "or use a `template` to train them as text"
         )
     # With turns on one side only, the task could also be to judge a conversation, or to write one.
     if asked and role_of(asked[-1]) != "assistant":

@@ -6,19 +6,24 @@ from dataclasses import replace
 from lorakeet.base import Json
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.parsed_row import ParsedRow
-from lorakeet_trainer.data.values import as_list
+from lorakeet_trainer.data.unused import Unused, has_value
+from lorakeet_trainer.data.values import as_list, as_number
 
 IGNORED = -100
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", *MASKS, "position_ids", "seq_lengths", "cu_seqlens")
+_BOUNDS = ("seq_lengths", "cu_seqlens")
+TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", *MASKS, "position_ids", *_BOUNDS)
 
 
-def read_tokens(values: Json, columns: dict[str, str]) -> ParsedRow:
+def read_tokens(values: Json, columns: dict[str, str], unused: Unused) -> ParsedRow:
     """Returns a row's tokens without its padding. A token is a target where the labels and all the masks agree."""
-    lists = {field: _numbers(values[field], columns[field]) for field in TOKEN_FIELDS if field in values}
+    if isinstance(length := as_number(values.get("seq_lengths")), int):
+        values = values | {"seq_lengths": [length]}
+    given = [field for field in TOKEN_FIELDS if field in values and (field not in _BOUNDS or has_value(values[field]))]
+    lists = {field: _numbers(values[field], columns[field]) for field in given}
     ids = lists["input_ids"]
     for field, numbers in lists.items():
-        if field not in ("seq_lengths", "cu_seqlens") and len(numbers) != len(ids):
+        if field not in _BOUNDS and len(numbers) != len(ids):
             raise BadRow(f"{columns[field]!r} and {columns['input_ids']!r} differ in length")
     masks = [lists[field] for field in MASKS if field in lists]
     if "labels" in lists:
@@ -27,6 +32,10 @@ def read_tokens(values: Json, columns: dict[str, str]) -> ParsedRow:
         masks.append([label != IGNORED for label in lists["labels"]])
     trained = list(map(all, zip(*masks, strict=True))) if masks else None
     real = lists.get("attention_mask") or [1] * len(ids)
+    # Labels that mask a prompt are complete, so a mask that takes more away may be shifted or stale.
+    if "labels" in lists and trained and trained != masks[-1] and not all(itertools.compress(masks[-1], real)):
+        names = " and ".join(repr(columns[field]) for field in MASKS if field in lists)
+        unused.doubt(f"tokens that {columns['labels']!r} trains are masked by {names}; to train them, remove the mask")
     kept = list(itertools.compress(range(len(ids)), real))
     return ParsedRow(
         "tokens",
@@ -50,7 +59,7 @@ def _starts(lists: dict[str, list[int]], kept: list[int], columns: dict[str, str
     """Returns where each sequence after the first starts, counted among the positions that are `kept`."""
     # Each of these lists numbers the sequences, as LLaMA-Factory's attention mask does.
     numberings = [lists["attention_mask"]] if max(lists.get("attention_mask") or [0]) > 1 else []
-    for field in lists.keys() & {"seq_lengths", "cu_seqlens"}:
+    for field in lists.keys() & _BOUNDS:
         lengths = lists[field]
         if field == "cu_seqlens":
             lengths = [end - start for start, end in itertools.pairwise([0, *lengths])]

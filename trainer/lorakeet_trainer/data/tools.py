@@ -35,7 +35,7 @@ def _call(value: Any, what: str, unused: Unused) -> Json:
     function, outer = _function(value, f"a tool call in {what}")
     inner = Keys(function)
     name = inner.take("name")
-    stated = any(key in keys for keys in (inner, outer) for key in _ARGUMENTS)
+    stated = "arguments" in function or any(key in keys for keys in (inner, outer) for key in _ARGUMENTS)
     given = inner.take(*_ARGUMENTS) or outer.take(*_ARGUMENTS) or {}
     call_id = outer.take(*_IDS) or inner.take(*_IDS)
     for keys in (inner, outer):

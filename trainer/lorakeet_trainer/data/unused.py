@@ -26,9 +26,9 @@ def is_metadata(name: str) -> bool:
 
 
 def has_value(value: Any) -> bool:
-    """Returns whether leaving this value out would lose anything. A table spells an empty list as `[]`."""
+    """Returns whether leaving this value out would lose anything. A table spells empty values as JSON does."""
     if isinstance(value, str):
-        return value.strip() not in ("", "[]", "{}")
+        return value.strip() not in ("", "[]", "{}", "null")
     return bool(value) if isinstance(value, list | dict) else value is not None
 
 
