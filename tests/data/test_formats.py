@@ -60,7 +60,8 @@ def test_json_as_pandas_writes_it(file, name, indent):
 
 def test_one_row_is_not_taken_for_a_table(file):
     turns = [{"role": "user", "content": "a"}]
-    for row in ({"prompt": turns, "completion": turns}, {"input_ids": [1, 2], "labels": [1, 2]}):
+    pairs = [{"prompt": value, "completion": value} for value in (turns, turns[0])]
+    for row in (*pairs, {"input_ids": [1, 2], "labels": [1, 2]}):
         assert read(file("a.json", json.dumps(row))).rows == [row]
     row = {"q": {"en": "a", "fr": "b"}, "a": {"en": "c", "fr": "d"}}
     assert read(file("a.json", json.dumps(row)), template={"text": "{{ q.en }} {{ a.fr }}"}).rows == [row]
@@ -84,13 +85,35 @@ def test_other_keys_with_rows_are_named(file):
     assert found.rows == ROWS and "1 (a.json: 'old' with 2)" in found.warnings["KeyIgnored"]
 
 
+STRAY = 'prompt,completion\nSize?,"Large\nBrand?,Acme\nScreen?,12"\n'
+
+
 @pytest.mark.parametrize("separator", "\t,;|")
 def test_a_stray_quote_that_joins_rows_is_named(file, separator):
-    table = 'prompt,completion\nSize?,"Large\nBrand?,Acme\nScreen?,12"\n'.replace(",", separator)
-    warning = read(file("a.tsv", table)).warnings["StrayQuote"]
-    assert "a.tsv: lines 2 to 4" in warning and 'the quote (")' in warning
+    path = file("a.tsv", table := STRAY.replace(",", separator))
+    message = refusal(path) if separator == "\t" else read(path).warnings["StrayQuote"]
+    assert all(part in message for part in ("a.tsv", "lines 2 to 4", 'quote (")', 'double each "'))
     mended = read(file("a.tsv", table.replace('"Large', '"""Large"')))
     assert [row["completion"] for row in mended.rows] == ['"Large', "Acme", '12"'] and not mended.warnings
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "system," + STRAY.replace("\n", "\n,", 3),
+        STRAY.replace("Acme", "Acme,,"),
+        STRAY.replace("Acme", '""'),
+    ],
+)
+def test_empty_cells_do_not_hide_a_stray_quote(file, table):
+    assert "joins lines 2 to 4" in refusal(file("a.tsv", table.replace(",", "\t")))
+
+
+def test_a_cell_that_does_hold_rows_of_tabs_is_read_when_saved_with_commas(file):
+    frame = pandas.DataFrame(rows := [{"prompt": "A table?", "completion": "Prices\ntea\t2\ncake\t3"}])
+    assert "save the file with commas" in refusal(file("a.tsv", frame.to_csv(sep="\t", index=False)))
+    found = read(file("a.csv", frame.to_csv(index=False)))
+    assert found.rows == rows and not found.warnings
 
 
 def test_cells_that_rightly_span_lines_give_no_warning(file):
@@ -145,6 +168,7 @@ def test_rows_in_a_text_file_are_refused_with_the_format_to_set(file, form, cont
         ("csv", "question, answer\na, b\n"),
         ("csv", "text,label\nWhere is my card?,card_arrival\n"),
         ("csv", "Where is my card today?\tIn the post\nAnd the PIN?\tIt follows\n"),
+        (None, "Instruction, input, output\nThese three make up a step.\nIt repeats.\n"),
         (None, "Well, yes\nOh, no\nText, then\n"),
         (None, "\tif a:\n\tb\n\tc\n"),
         (None, "[Chorus]\n{softly} la la\n"),

@@ -13,6 +13,10 @@ from lorakeet_trainer.data.table import HEADER_LINES, Header, Table, find_header
 from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE
 
 SEPARATORS = ",;\t|"
+_UNJOIN = (
+    'if the quote is part of the text, put its cell in quotes and double each " in it, as in """Large" for "Large; '
+    "if the lines are one row, save the file with commas as the separator, or as .xlsx or JSONL"
+)
 
 
 def csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool], note: Note) -> Iterator[tuple[int, Any]]:
@@ -42,7 +46,11 @@ def csv_rows(lines: Iterator[str], is_header: Callable[[list[str]], bool], note:
             return
         typed = list(itertools.islice(copy, reader.line_num - before))
         if len(typed) > 1 and _look_like_rows(typed, header, spaced):
-            note("StrayQuote", f"lines {line} to {line + len(typed) - 1}")
+            joined = f"lines {line} to {line + len(typed) - 1}"
+            # Many programs write TSV with no quoting, and few cells hold tabs, so there the quote is likely stray.
+            if separator == "\t":
+                raise BadFile(line, f'a quote (") joins {joined} into one row, though each looks like a row; {_UNJOIN}')
+            note("StrayQuote", joined)
         if not table.is_row(cells):
             continue
         if len(cells) < width or any(map(str.strip, cells[width:])):
@@ -79,8 +87,12 @@ def _look_like_rows(lines: list[str], header: Header, spaced: bool) -> bool:
 
     Prose has a space after its commas, code starts its lines with tabs, and a program that quotes doubles its quotes.
     """
-    if header.span < 2 or any('""' in line for line in lines):
-        return False
     separator = re.escape(header.separator) + ("" if spaced or header.separator == "\t" else "(?! )")
     rows = [re.split(separator, line) for line in lines if line.strip()]
-    return all(header.span <= len(cells) <= len(header.names) and cells[0].strip() for cells in rows)
+    if header.span < 2 or any('""' in cell and cell.strip() != '""' for cells in rows for cell in cells):
+        return False
+    # A first cell may be empty in a wider table, as it is for a row that has no system prompt.
+    indented = any(not any(map(str.strip, cells[: 1 if header.span == 2 else -1])) for cells in rows[1:])
+    return not indented and all(
+        len(cells) >= header.span and not "".join(cells[header.span :]).strip() for cells in rows
+    )

@@ -29,7 +29,9 @@ def table_rows(table: Json, is_header: Callable[[list[str]], bool]) -> Iterable[
     by_column = all(value.keys() == values[0].keys() for value in values)
     if is_header(labels) and not is_header(list(table)):
         return values
-    if by_column and (_are_numbers(labels) or (is_header(list(table)) and len(labels) > 1)):
+    # A prompt and a completion that are each one turn have the same keys too.
+    named_rows = is_header(list(table)) and len(labels) > 1 and not {"role", "from"}.intersection(labels)
+    if by_column and (_are_numbers(labels) or named_rows):
         return ({name: column[label] for name, column in table.items()} for label in labels)
     return values if _are_numbers(table) else None
 

@@ -34,7 +34,7 @@ def check_plain(top: list[str], is_header: Callable[[list[str]], bool], note: No
             names = [name.strip() for name in rows[0]]
             even = len(rows) > 1 and len(names) > 1 and all(len(row) == len(names) for row in rows[:-1] or rows)
             usable = is_header(names) and not any(is_header([name]) for name in names)
-            if len(rows) > 1 and usable:
+            if usable and any(len(row) == len(names) for row in rows[1:]):
                 raise BadFile(top.index(lines[start]) + 1, f"the file holds a table; set `format: csv`, {_OR_TEXT}")
             # Prose has a space after its commas, and code starts its lines with tabs.
             tight = separator + " " not in lines[start] and all(row[0] for row in rows)
