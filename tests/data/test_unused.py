@@ -41,6 +41,16 @@ def test_every_unused_column_of_every_data_set_is_named(project):
     assert "and not 'topic'" in project.cli("preview", project.manifest(), "-n", 1).log
 
 
+def test_a_key_that_is_given_twice_is_named(project):
+    turns = '[{"role": "user", "content": "a", "content": "red"}, {"role": "assistant", "content": "blue"}]'
+    config = '"toolConfig": {"functionCallingConfig": {"mode": "NONE"}}'
+    project.write("rows.jsonl", f'{{"messages": {json.dumps(BAD_TALK)}, "messages": {turns}, {config}}}\n')
+    assert project.texts() == [ONE_TURN]
+    (said,) = warnings(project)
+    assert "'messages' in a row that has it twice" in said and "'content' in a turn that has it twice" in said
+    assert "'functionCallingConfig' in 'toolConfig'" in said
+
+
 def test_many_unused_columns_are_all_named(project):
     names = [f"a rather long name, number {number}" for number in range(30)]
     project.write("rows.jsonl", jsonl([PAIR | dict.fromkeys(names, 1)]))

@@ -19,3 +19,10 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert not broken
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_every_warning_of_the_trainer_is_explained():
+    source = "".join(path.read_text() for path in (ROOT / "trainer").rglob("*.py"))
+    reasons = set(re.findall(r'(?:notify|note)\(\s*"([A-Z]\w+)"', source))
+    explained = set(re.findall(r"`(\w+)`", (ROOT / "docs/troubleshooting.md").read_text()))
+    assert len(reasons) > 20 and reasons <= explained

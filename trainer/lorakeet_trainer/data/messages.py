@@ -44,6 +44,7 @@ def read_turns(value: Any, what: str, unused: Unused) -> list[Json]:
     _check_length(turns, what)
     messages = []
     for number, turn in enumerate(turns, start=1):
+        unused.repeats(turn, "a turn")
         messages += _plain_message(turn) or _messages(turn, f"turn {number} of {what}", unused)
     return messages
 

@@ -92,6 +92,7 @@ class RowReader:
         """Parses one row, or raises BadRow with what to change."""
         if not isinstance(row, dict):
             raise BadRow('the row is not an object; write rows such as {"prompt": "...", "completion": "..."}')
+        self._unused.repeats(row, "a row")
         if self._template:
             values = self._template.render(row)
             fields = Fields(values, {field: field for field in values}, self._unused, literal=True)

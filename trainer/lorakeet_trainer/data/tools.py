@@ -72,9 +72,10 @@ def link_calls(messages: list[Json]) -> None:
 
 def read_tools(value: Any, what: str, unused: Unused) -> list[Json] | None:
     """Returns tool definitions in OpenAI's form, or None if there are none."""
-    if isinstance(value, dict) and "tools" in value:  # This is Bedrock's toolConfig.
+    # Bedrock's toolConfig holds the tools, and Vertex's only says when to call them.
+    if isinstance(value, dict) and value.keys() & {"tools", "functionCallingConfig"}:
         unused.keys({key: item for key, item in value.items() if key != "tools"}, what)
-        value = value["tools"]
+        value = value.get("tools", [])
     tools = []
     for tool in as_list(value, what):
         group = Keys(as_object(tool, f"a tool in {what}"))

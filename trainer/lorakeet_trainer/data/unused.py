@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from lorakeet_trainer.data.values import key_name
+from lorakeet_trainer.data.values import WithRepeats, key_name
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,11 @@ class Unused:
         for name, value in values.items():
             if has_value(value):
                 _note(self._metadata if is_metadata(name) else self._keys, f"{name[:60]!r} in {inside}")
+
+    def repeats(self, value: Any, inside: str) -> None:
+        """Notes the keys that an object of a JSON file had twice."""
+        if isinstance(value, WithRepeats):
+            self.keys(value.lost, f"{inside} that has it twice, the first time")
 
     def doubt(self, message: str) -> None:
         """Notes that a value could be read in two ways."""

@@ -26,8 +26,23 @@ class TypedFloat(float):
         return self._text
 
 
+class WithRepeats(Json):
+    """This object had a key twice. As in any JSON parser the last value counts, and `lost` has the earlier one."""
+
+    lost: Json
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Json:
+    whole = dict(pairs)
+    if len(whole) == len(pairs):
+        return whole
+    repeating = WithRepeats(whole)
+    repeating.lost = {key: value for key, value in pairs if value != whole[key]}
+    return repeating
+
+
 # pandas writes NaN for a missing value.
-DECODER = json.JSONDecoder(parse_float=TypedFloat, parse_constant=lambda _: None)
+DECODER = json.JSONDecoder(parse_float=TypedFloat, parse_constant=lambda _: None, object_pairs_hook=_object)
 
 
 def parse_json(text: str) -> Any:
@@ -86,7 +101,7 @@ def as_text(value: Any, what: str) -> str:
     if value is None:
         raise BadRow(f"{what} has no value")
     if isinstance(value, dict | list | bytes):
-        kind = {dict: "an object", list: "a list", bytes: "binary data"}[type(value)]
+        kind = {list: "a list", bytes: "binary data"}.get(type(value), "an object")
         raise BadRow(f"{what} is {kind}, not text; pick the text out of it with `template`")
     return str(value)
 
