@@ -85,6 +85,12 @@ def test_a_glob_names_what_it_nearly_matches(tmp_path):
     assert read(tmp_path / "*").texts == ["B.JSONL", "a.jsonl", "c.jsonl.zst", "e.csv"]
 
 
+def test_columns_in_the_names_of_folders_are_named(tmp_path):
+    write(tmp_path, named("split=train/label=ham/a.jsonl", "split=train/label=spam/a.jsonl"))
+    assert "1 (label)" in read(tmp_path).warnings["PartitionIgnored"]
+    assert len((found := read(tmp_path / "**/*.jsonl")).rows) == 2 and not found.warnings
+
+
 def test_a_folder_of_documents(tmp_path):
     pages = {"dev/setup.md": "# Set-up\n\nOne.\n", "license.md": "MIT", "testing.md": "\ufeffa\r\nb", "README.md": "hi"}
     found = read(write(tmp_path, pages))
@@ -113,6 +119,7 @@ def test_a_job_that_writes_into_its_data_folder_is_reused(project):
 
 def test_the_users_files_in_an_output_folder(tmp_path):
     write(tmp_path, named("a.jsonl", "out/old.jsonl", "out/latest.json", "out/job-0123abcd/tokens/plan.json"))
+    write(tmp_path, {"lorakeet-published.json": "[]"})
     output = {"uri": str(tmp_path / "out")}
     found = read(tmp_path, output)
     assert found.texts == ["a.jsonl"] and "1 (out/old.jsonl)" in found.warnings["FileIgnored"]

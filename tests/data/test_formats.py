@@ -44,7 +44,10 @@ def test_compressed_files_whole_joined_and_cut(file, ending):
     assert read(file("download", packed), format="jsonl").rows == ROWS
     assert read(file(f"unpacked.jsonl.{ending}", jsonl(ROWS))).rows == ROWS
     assert read(file(f"a.csv.{ending}", COMPRESSORS[ending](FRAME.to_csv().encode()))).rows == ROWS
-    assert "cannot read the file" in refusal(file(f"cut.jsonl.{ending}", packed[:-9]))
+    for damaged in (packed[:-9], packed + packed[:10] + b"\xff" * 9 + packed[19:] + packed):
+        assert "copy it again" in refusal(file(f"damaged.jsonl.{ending}", damaged))
+    if ending != "zst":
+        assert read(file(f"padded.jsonl.{ending}", (packed + bytes(10_000)) * 2)).rows == ROWS + ROWS
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
@@ -204,6 +207,8 @@ def test_numbers_in_typed_columns(tmp_path, name, save):
     assert json.loads(json.dumps(first))["exact"] == 1e-7
     save(pyarrow.table([["a"], ["b"]], names=["text", "text"]), tmp_path / name)
     assert "'text' appears twice" in refusal(tmp_path / name)
+    save(pyarrow.table({"until": pyarrow.array([3_000_000], pyarrow.date32())}), tmp_path / name)
+    assert "export that column as text" in refusal(tmp_path / name)
 
 
 def workbook(edit=lambda sheet: None, replace=(b"", b""), **sheets):

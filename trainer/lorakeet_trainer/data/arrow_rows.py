@@ -36,7 +36,10 @@ def arrow_rows(path: Path, form: Format) -> Iterator[Any]:
                 for row in batch.slice(start, 256).to_pylist():
                     yield {name: _without_nulls(value) for name, value in _converted(row, converters).items()}
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise OSError(f"it is not valid {form.title()} ({error}); export it again, or set `format`") from None
+        fix = "unpack it if it was compressed as a whole, export it again, or set `format`"
+        raise OSError(f"it is not valid {form.title()} ({error}); {fix}") from None
+    except OverflowError as error:
+        raise OSError(f"a date or time cannot be converted ({error}); export that column as text") from None
 
 
 def _converters(fields: Any) -> dict[str, _Convert]:

@@ -11,7 +11,11 @@ Note = Callable[[str, str], None]
 _MOST_CHARACTERS = 1000  # A job's status keeps this much of a warning.
 _MOST_LOGGED = 100_000
 _WORDING = {
-    "FileIgnored": ("files that are not read", "to say which files are data, use a glob as the `uri`, or set `format`"),
+    "FileIgnored": ("files that are not read", "to say which files are data, use a glob as the `uri`"),
+    "PartitionIgnored": (
+        "columns that are only in folders' names, and are not read",
+        "to use them, save the table without partitions; to do without them, use a glob as the `uri`",
+    ),
     "SheetIgnored": ("sheets that are not read", "set `sheet`, with a data set for each sheet to train on"),
     "KeyIgnored": ("keys whose rows are not read", "to train on one, add a data set with that `jsonKey`"),
     "CellsIgnored": ("cells that are not read", "give each column a name, in a header above all the rows"),

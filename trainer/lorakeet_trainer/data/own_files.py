@@ -21,7 +21,7 @@ def own_files(paths: list[str], read: Callable[[str], str]) -> set[str]:
     own = {path for path in paths if path.startswith(folders)} | {f"{output}latest.json" for output, _ in runs}
     for found in filter(None, map(_PUBLISHED.fullmatch, paths)):
         own.add(found[0])
-        with suppress(json.JSONDecodeError):
+        with suppress(json.JSONDecodeError, AttributeError, TypeError):  # A damaged record names no files.
             record = json.loads(read(found[0]))
             own.update(found[1] + name for name in (*record.get("files", ()), *record.get("unsettled", ())))
     return own.intersection(paths)

@@ -33,7 +33,10 @@ def read_rows(path: Path, form: Format, dataset: Dataset, is_header: Callable[[l
             last = number if isinstance(number, int) else last
             yield number, row
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise BadFile(last + 1, f"cannot read the file: {error}") from None
+        # The system's errors have a number, and those of the Arrow and Excel readers name their own fix.
+        packed = form not in ("parquet", "arrow", "xlsx") and not getattr(error, "errno", None)
+        fix = "; copy it again if it is damaged, or else unpack it" if packed else ""
+        raise BadFile(last + 1, f"cannot read the file: {error}{fix}") from None
 
 
 def _rows(path: Path, form: Format, dataset: Dataset, is_header: Callable[[list[str]], bool], note: Note) -> Rows:
@@ -71,9 +74,9 @@ def _open(path: Path) -> IO[str]:
     if start.startswith(b"\x1f\x8b"):
         stream = gzip.open(path)  # noqa: SIM115
     elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", start):
-        stream = bz2.open(path)  # noqa: SIM115
+        stream = io.BufferedReader(_Streams(path, bz2.BZ2Decompressor))
     elif start.startswith(b"\xfd7zXZ\0"):
-        stream = lzma.open(path)  # noqa: SIM115
+        stream = io.BufferedReader(_Streams(path, lzma.LZMADecompressor))
     elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):
         import pyarrow
 
@@ -81,6 +84,37 @@ def _open(path: Path) -> IO[str]:
     else:
         stream = path.open("rb")
     return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+
+
+class _Streams(io.RawIOBase):
+    """This unpacks every stream of a file. `bz2.open` and `lzma.open` stop in silence at padding or a damaged one."""
+
+    def __init__(self, path: Path, decompressor: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]) -> None:
+        self._file = path.open("rb")
+        self._new = decompressor
+        self._stream = decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = b""
+            if self._stream.eof:
+                packed = self._stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):
+                    if not (packed := self._file.read(io.DEFAULT_BUFFER_SIZE)):
+                        return 0
+                self._stream = self._new()
+            elif self._stream.needs_input and not (packed := self._file.read(io.DEFAULT_BUFFER_SIZE)):
+                raise EOFError("it ends in the middle of a compressed stream")
+            if unpacked := self._stream.decompress(packed, len(buffer)):
+                buffer[: len(unpacked)] = unpacked
+                return len(unpacked)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 def _first_lines(path: Path, count: int) -> list[str]:

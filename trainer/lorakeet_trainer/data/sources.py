@@ -77,6 +77,8 @@ def data_files(dataset: Dataset, output: Output, scratch: Path, notify: Callable
     dataset = dataset.model_copy(update=choice.settings)
     files = [_data_file(dataset, folder, path) for path in choice.files]
     _account_for(shown, found, choice, notify)
+    if not folder.inside and (columns := _partition_columns(choice.files)):
+        warn(notify, "PartitionIgnored", shown, columns)
     return files
 
 
@@ -113,6 +115,11 @@ def _account_for(shown: str, paths: list[str], choice: Choice, notify: Callable[
         warn(notify, "FileIgnored", shown, sorted(ignored, key=lambda path: not format_of(path)))
     for reason, message in choice.warnings.items():
         notify(reason, f"{shown}: {message}")
+
+
+def _partition_columns(paths: list[str]) -> list[str]:
+    """Returns the columns that pandas or Spark has moved out of the files and into folders such as `label=spam`."""
+    return sorted({name for path in paths for name in re.findall(r"([^/=]+)=[^/]*/", path)} - {"split"})
 
 
 def _data_file(dataset: Dataset, folder: _Folder, path: str) -> DataFile:
