@@ -40,6 +40,9 @@ def data(**fields):
         (data(template={"text": "{{ a }}"}, columns={"text": "a"}), "template or columns"),
         (data(template={"prompt": "{{ a }}"}), "prompt and completion"),
         (data(columns={"text": "a", "prompt": "b"}), "one shape"),
+        (data(weight=0), "weight"),
+        (data(where=""), "where"),
+        ({"tokenizer": {"chatTemplate": "a", "chatTemplateFrom": {"uri": "hf://a/b"}}}, "not both"),
         ({"training": {"epochs": 1, "maxSteps": 5}}, "epochs or maxSteps"),
         ({"training": {"warmupRatio": 0.1, "warmupSteps": 0}}, "warmupRatio or warmupSteps"),
         ({"training": {"learningRate": 0}}, "learningRate"),
@@ -62,6 +65,12 @@ def test_a_bad_manifest_is_refused_by_the_server_and_by_python(api_server, spec,
         api_server.apply(manifest(**spec), "--dry-run=server")
     with pytest.raises(Failure, match=word):
         parse_job(manifest(**spec))
+
+
+def test_the_server_keeps_template_arguments_of_any_shape(api_server):
+    tokenizer = {"chatTemplateArgs": {"enable_thinking": False, "persona": {"names": ["a"], "age": 1.5}}}
+    stored = api_server.apply(manifest(tokenizer=tokenizer, **data(weight=0.5)), "--dry-run=server")
+    assert stored["spec"]["tokenizer"] == tokenizer and stored["spec"]["datasets"][0]["weight"] == 0.5
 
 
 def test_the_editor_schema_refuses_a_misspelt_field():
