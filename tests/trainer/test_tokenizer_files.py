@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from importlib.metadata import version
 
 import pytest
 import sentencepiece
@@ -54,6 +55,7 @@ def pieces():
     return model.getvalue()
 
 
+@pytest.mark.xfail(version("transformers").startswith("5.17."), reason="its conversion drops the leading space")
 def test_a_sentencepiece_model_alone_gives_its_own_ids(project):
     files = shutil.ignore_patterns("tokenizer*")
     base = shutil.copytree(project.models(chat=False), project.folder / "base", ignore=files)
