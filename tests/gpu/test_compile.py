@@ -18,10 +18,13 @@ def test_compiled_steps_agree(project, kind):
 
 @needs_null_gpu
 def test_it_builds_and_launches_kernels_for_the_card(project):
-    """This runs as `nullgpu shapes` does, since torch compiles nothing under the dispatch mode that gives numbers."""
+    """This runs as `nullgpu shapes` does, since torch compiles nothing under the dispatch mode that gives numbers.
+
+    It pauses after a step, because an adapter that nothing has computed would be refused at the end.
+    """
     cache = project.folder / "inductor"
     with other_machine(NULLGPU_VALUES="", NULLGPU_SHAPES="1", TORCHINDUCTOR_CACHE_DIR=str(cache)) as call:
-        ran = call(project.run, *ONE_GPU, base=project.models(), training={"maxSteps": 1}, **COMPILED)
+        ran = call(project.run, *ONE_GPU, base=project.models(), code=75, pauseAtStep=1, **COMPILED)
     assert "compiled the norms" in ran.log
     kernels = " ".join(path.stem for path in cache.rglob("*.cubin"))
     for operation in ("rsqrt", "silu", "neg", "logsumexp"):  # These are in a norm, a gate, a rotation and the loss.
