@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import yaml
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from hack.s3 import cluster_bucket, upload_folder
 
@@ -17,7 +17,10 @@ def main() -> None:
     job = yaml.safe_load((EXAMPLES / "quickstart.yaml").read_bytes())
     spec, fetching = job["spec"], sys.argv[1] == "fetch"
     repo, files = spec["model"]["uri"].removeprefix("hf://"), ["*.json", "*.txt", "model.safetensors"]
-    model = snapshot_download(repo, allow_patterns=files, ignore_patterns="*/*", local_files_only=not fetching)
+    commit = Path(hf_hub_download(repo, "config.json", local_files_only=not fetching)).parent.name
+    model = snapshot_download(
+        repo, revision=commit, allow_patterns=files, ignore_patterns="*/*", local_files_only=not fetching
+    )
     if fetching:
         return
     with cluster_bucket("demo") as bucket:

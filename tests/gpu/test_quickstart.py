@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from hack.nullgpu import driver
 from tests.gpu.machines import ONE_GPU
@@ -18,17 +18,25 @@ pytestmark = pytest.mark.gpu
 EXAMPLES = Path(__file__).parents[2] / "examples"
 _CACHE_LOCATIONS = ("HF_HOME", "HF_HUB_CACHE")
 _CLOSED_PORT = "http://127.0.0.1:9"
+_MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 
 def fill_cache(uri):
+    """Caches the model file by file, as `from_pretrained` does, and returns its folder."""
     try:
-        snapshot_download(
-            uri.removeprefix("hf://"), allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns=["*/*"]
-        )
+        paths = [hf_hub_download(uri.removeprefix("hf://"), name) for name in _MODEL_FILES]
     except OSError:
         if driver.is_loaded():
             raise
         pytest.skip("the quickstart's model is not in the cache, and this machine cannot download it")
+    return Path(paths[0]).parent
 
 
 def without_network():
@@ -45,7 +53,7 @@ def without_network():
 def test_it_trains_to_the_losses_of_the_cpu(project, on_cpu):
     """It takes a sixth of its steps, unless LORAKEET_WHOLE_QUICKSTART is set."""
     job = yaml.safe_load((EXAMPLES / "quickstart.yaml").read_text())
-    fill_cache(job["spec"]["model"]["uri"])
+    cached = fill_cache(job["spec"]["model"]["uri"])
     shutil.copytree(EXAMPLES / "data", project.folder / "data")
     job["spec"]["model"]["dtype"] = "float32"
     if not os.environ.get("LORAKEET_WHOLE_QUICKSTART"):
@@ -56,7 +64,7 @@ def test_it_trains_to_the_losses_of_the_cpu(project, on_cpu):
     out, log = process.communicate()
     gpu = Ran(process.returncode, out, log)
     assert gpu.code == 0 and "device: CPU" not in gpu.log, gpu.log
-    elsewhere = merged(job, {"spec": {"output": {"uri": "cpu"}}})
+    elsewhere = merged(job, {"spec": {"model": {"uri": str(cached)}, "output": {"uri": "cpu"}}})
     cpu = on_cpu(project.cli, "run", project.write("cpu.yaml", yaml.safe_dump(elsewhere)), "--json")
     assert cpu.code == 0 and "device: CPU" in cpu.log, cpu.log
     print("losses on the GPU and on the CPU:", *zip(gpu.series("loss"), cpu.series("loss"), strict=True), sep="\n")

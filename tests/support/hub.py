@@ -17,8 +17,11 @@ def commit_of(files):
 
 
 @contextmanager
-def hub(cache, repos, gated=(), uploads=None):
-    """`repos` maps a name to its branches, and each of those to its files. Yields the files that get downloaded."""
+def hub(cache, repos, gated=(), uploads=None, advertised=None):
+    """`repos` maps a name to its branches, and each of those to its files. Yields the files that get downloaded.
+
+    `advertised` is the commit that a repository's description names, which on a mirror may not be that of its files.
+    """
     downloads = []
 
     def respond(request):
@@ -37,7 +40,8 @@ def hub(cache, repos, gated=(), uploads=None):
             listing = [{"type": "file", "path": file, "size": len(files[file]), "oid": oids[file]} for file in files]
             return 200, {}, json.dumps(listing).encode()
         if action != "resolve":
-            info = {"id": repo, "sha": commit_of(files), "siblings": [{"rfilename": file} for file in files]}
+            commit = advertised or commit_of(files)
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
             return 200, {}, json.dumps(info).encode()
         if repo in gated and request.headers.get("Authorization") != "Bearer hf_accepted":
             return 401, {"X-Error-Code": "GatedRepo"}, b""

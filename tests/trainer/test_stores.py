@@ -120,6 +120,14 @@ def test_jobs_that_share_the_cache_download_a_model_once_and_notice_a_change(pro
         fetched(6)
 
 
+def test_a_mirror_that_advertises_another_commit_gives_the_same_run(project):
+    repos, spec = {"org/model": {"main": files_of(project.models())}}, {"base": "hf://org/model"}
+    with hub(project.folder / "hub", repos):
+        run_id = project.check(**spec).status["runId"]
+    with hub(project.folder / "mirror", repos, advertised="0" * 40):
+        assert project.run(output={"merge": True}, **spec).status["runId"] == run_id
+
+
 def test_with_no_hub_a_filled_cache_is_enough_and_an_empty_one_says_so(project, monkeypatch):
     repos, spec = {"org/model": {"main": files_of(project.models())}}, {"base": "hf://org/model"}
     with hub(cache := project.folder / "hub", repos):

@@ -6,11 +6,11 @@ import os
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock
-from huggingface_hub import constants
+from huggingface_hub import constants, errors
 
 from lorakeet.base import digest
 from lorakeet.errors import Failure, Reason
@@ -44,7 +44,8 @@ class Source:
         if self._repo:
             self._hub = hub_client(spec.secret_ref)
             patterns = [f"*{suffix}" for suffix in _SMALL]
-            self.folder = self._snapshot(commit or spec.revision, patterns, ignore=["*/*"])
+            revision = commit or self._pinned(spec.revision, required or "config.json")
+            self.folder = self._snapshot(revision, patterns, ignore=["*/*"])
             self.commit = self.folder.name
             if required and not (self.folder / required).exists():
                 self._explain_absence(required)
@@ -70,6 +71,16 @@ class Source:
             return None
         files = [(entry.path, entry.size, entry.etag) for entry in self._entries.values() if _is_own(entry.path)]
         return Path(cache, digest([self.uri.rstrip("/"), files])[:24])
+
+    def _pinned(self, revision: str | None, name: str) -> str | None:
+        """Returns the commit that a file of the revision comes from, or the revision if it has no such file.
+
+        transformers finds the commit in this way too. A mirror may describe a repository by one that it does not hold.
+        """
+        assert self._repo
+        with hub_errors(self.uri, revision, Reason.MODEL_NOT_FOUND), suppress(errors.EntryNotFoundError):
+            return Path(self._hub.hf_hub_download(self._repo, name, revision=revision)).parent.name
+        return revision
 
     def _snapshot(self, revision: str | None, patterns: list[str], ignore: list[str] | None = None) -> Path:
         assert self._repo
