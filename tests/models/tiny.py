@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import (
 
 from tests.models.tiny_exceptions import EXCEPTIONS, FIRST_PLACEHOLDER, HIDDEN, STARTING_POINTS, VOCABULARY, WINDOW
 
+_POSITIONS = 512
 # In each table of rules, the first pattern that matches a whole key gives that key its size.
 _WIDTH = "hidden_size|d_model|n_embd|emb_dim|embed_dim|embedding_dim"
 _HEADS = r"(\w+_)?attention_heads|num_heads|n_heads?"
@@ -25,7 +26,9 @@ _DEPTH = "num_hidden_layers|n_layers?|num_layers|layers|depth|num_blocks|(num_)?
 _SHARED_RULES = {
     "(out|text|projection|projector|decoder)_hidden_size|output_dim|projection_(dim|intermediate_size)": HIDDEN,
     "(moe_num_|num_local_|num_|n_routed_)experts": 4,
-    "encoder_hidden_size|vision_hidden_size": 32,
+    "encoder_hidden_size|vision_hidden_size|adapter_(in_dim|input_size)": 32,
+    "vocab_size(_per_layer_input)?|(decoder|unpadded|shape|pronunciation)_vocab_size": VOCABULARY,
+    "adapter_out_dim|hidden_size_global|backbone_hidden_size|alignment_intermediate_size": HIDDEN,
 }
 _TEXT_RULES = _SHARED_RULES | {
     f"{_WIDTH}|word_embed_proj_dim|attention_hidden_size|lru_width|ple_embed_dim": HIDDEN,
@@ -35,9 +38,8 @@ _TEXT_RULES = _SHARED_RULES | {
     r"moe_\w*intermediate_size|expert_ffn_hidden_size|shared\w*_intermediate_size|share_expert_dim": 96,
     _MLP_WIDTH: 160,
     _DEPTH: 2,
-    "vocab_size|vocab_size_per_layer_input|decoder_vocab_size|unpadded_vocab_size": VOCABULARY,
-    "max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions|context_length": 512,
-    "(input_|output_)?embedding_size|q_lora_rank": 48,
+    "max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions|context_length": _POSITIONS,
+    "(input_|output_)?embedding_size|(shape|pronunciation)_embed_dim|q_lora_rank|moe_hidden_size": 48,
     "kv_lora_rank|o_lora_rank": 24,
     "qk_nope_head_dim|v_head_dim|linear_(key_|value_)?head_dim|index(er)?_head_dim": 16,
     "qk_rope_head_dim|rotary_dim": 8,
@@ -60,9 +62,10 @@ _TOWER_RULES = _SHARED_RULES | {
     f"{_WIDTH}|patch_embed_hidden_size|output_channels|base_channels|latent_channels|codebook_dim": 32,
     f"{_HEADS}|num_key_value_heads": 2,
     _HEAD_WIDTH: 16,
-    _MLP_WIDTH: 48,
+    f"{_MLP_WIDTH}|projector_(in|out)put_dim|vision_output_dim|projection_hidden_dim": 48,
     f"{_DEPTH}|num_global_layers|num_res_blocks|conf_num_hidden_layers|num_lstm_layers": 1,
     "codebook_size|num_embeddings|position_embedding_size|downsample_hidden_size": 16,
+    "ext_pw_out_channel|depthwise_separable_out_channel|nemo_conv_channels": 32,
     "num_filters": 4,
 }
 # These are set even where the default is None or 0, which switches them off or leaves them to be derived.
@@ -83,7 +86,9 @@ _ORDINARY_TOKENS = {"bos": 0, "decoder_start": 0, "cls": 0, "eos": 1, "forced_eo
 _TOWER = "vision|visual|audio|vq|perceiver|qformer|protein|adapter|sam_|sound|speech"
 # These list the numbers of some layers, where other lists have one entry for every layer.
 _LAYER_NUMBERS = "mlp_only_layers|moe_layers|cross_attention_layers|hybrid_layer_ids|rope_scaling_layers"
-_TOWER_LAYER_NUMBERS = r"\w+_indexes|intermediate_layers_indices"
+_TOWER_LAYER_NUMBERS = r"\w+_indexes|intermediate_layers_indices|vision_feature_layer"
+_TOWER_STAGES = "channel_multiplier|depths"
+_TOWER_STAGE_WIDTHS = "downsample_channels|hidden_sizes|embed_dim|subsampling_conv_channels|sscp_conv_channel_size"
 
 
 def architectures():
@@ -134,8 +139,8 @@ def _wake(model):
 
 def _shrink(default, changes, tower, placeholders):
     """Builds a configuration of the same class from the default's fields, so that what it derives is derived anew."""
-    fields = {field.name for field in dataclasses.fields(default)}
-    values = {key: value for key, value in vars(default).items() if key in fields}
+    stored = {field.name: default.attribute_map.get(field.name, field.name) for field in dataclasses.fields(default)}
+    values = {key: vars(default)[name] for key, name in stored.items() if name in vars(default)}
     parts = {key: value for key, value in values.items() if isinstance(value, transformers.PreTrainedConfig)}
     values = copy.deepcopy({key: value for key, value in values.items() if key not in parts})
     changes = copy.deepcopy(EXCEPTIONS.get(default.model_type, {}) | changes)
@@ -144,6 +149,7 @@ def _shrink(default, changes, tower, placeholders):
     small |= _tower_shape(values) if tower else _layer_plan(values)
     if not tower:
         _fit_together(small)
+        _fit_rope(small, multimodal="mrope_section" in (getattr(default, "ignore_keys_at_rope_validation", None) or ()))
     for key, part in parts.items():
         small[key] = _shrink(part, changes.pop(key, {}), tower or bool(re.search(_TOWER, key)), placeholders)
         # Some classes read their parts only from dictionaries, as they are in a saved file.
@@ -164,6 +170,8 @@ def _shrink_value(key, value, tower, placeholders):
         return size
     if value is not None and (token := key.removesuffix("_token_id")) in _ORDINARY_TOKENS:
         return _ORDINARY_TOKENS[token]
+    if re.fullmatch(_CHOSEN_EXPERTS, key) and value is None:
+        return 2
     if type(value) is not int or value == 0:
         return value
     if match := re.fullmatch(_PLACEHOLDER, key):
@@ -181,11 +189,14 @@ def _depth(values):
 
 
 def _tower_shape(values):
-    """A tower has one layer, and a picture is four patches wide."""
+    """A tower has one layer or one narrow block in each stage, and a picture is four patches wide."""
     shape = {key: value[:1] for key, value in _depth(values)[1].items()}
     shape |= {
         key: type(value)([0]) for key, value in values.items() if value and re.fullmatch(_TOWER_LAYER_NUMBERS, key)
     }
+    for key, value in values.items():
+        if isinstance(value, list | tuple) and (size := _look_up({_TOWER_STAGES: 1, _TOWER_STAGE_WIDTHS: 32}, key)):
+            shape[key] = type(value)([size] * len(value))
     if type(values.get("image_size")) is type(values.get("patch_size")) is int:
         shape["image_size"] = 4 * values["patch_size"]
     return shape
@@ -220,12 +231,17 @@ def _fit_together(small):
         small |= {key: value for key, value in derived.items() if key in small}
     if any(re.fullmatch(_CHOSEN_EXPERTS, key) for key in small) and "intermediate_size" in small:
         small["intermediate_size"] = 160 if "moe_intermediate_size" in small else 96
+    if "kv_source_layers" in small:
+        small["kv_source_layers"] = list(range(small["num_hidden_layers"]))
+
+
+def _fit_rope(small, multimodal):
+    """Keeps the ratio of long-context scaling, and shares a head's rotated pairs among time, height and width."""
     rope = small.get("rope_parameters") or {}
-    for one in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+    for one in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
         if "original_max_position_embeddings" in one:
-            one["original_max_position_embeddings"] = max(1, int(512 / one.get("factor", 1)))
-        if "mrope_section" in one:
-            pairs = int(16 * one.get("partial_rotary_factor", 1)) // 2
-            others = len(one["mrope_section"]) - 1
-            share = pairs // (others + 1)
-            one["mrope_section"] = [share] * others + [pairs - share * others]
+            one["original_max_position_embeddings"] = max(1, int(_POSITIONS / one.get("factor", 1)))
+        if one and (multimodal or "mrope_section" in one):
+            pairs = int(small.get("head_dim", 16) * one.get("partial_rotary_factor", 1)) // 2
+            share = max(1, pairs // 3)
+            one["mrope_section"] = [share, share, pairs - 2 * share]
