@@ -55,17 +55,17 @@ _TEXT_RULES = _SHARED_RULES | {
     "mamba_d_ssm": 2 * HIDDEN,
     "n_groups": 2,
     "n_group|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers|num_dense_blocks": 1,
-    "hidden_size_per_layer_input|router_hidden_size|d_rel|query_pre_attn_scalar": 16,
+    "hidden_size_per_layer_input|router_hidden_size|d_rel|rel_extent|query_pre_attn_scalar": 16,
     r"hc_lowrank|\w+_rank": 8,
 }
 _TOWER_RULES = _SHARED_RULES | {
     f"{_WIDTH}|patch_embed_hidden_size|output_channels|base_channels|latent_channels|codebook_dim": 32,
-    f"{_HEADS}|num_key_value_heads": 2,
-    _HEAD_WIDTH: 16,
+    f"{_HEADS}|num_key_value_heads|resampler_n_heads": 2,
+    f"{_HEAD_WIDTH}|resampler_head_dim": 16,
     f"{_MLP_WIDTH}|projector_(in|out)put_dim|vision_output_dim|projection_hidden_dim": 48,
-    f"{_DEPTH}|num_global_layers|num_res_blocks|conf_num_hidden_layers|num_lstm_layers": 1,
+    f"{_DEPTH}|num_global_layers|num_res_blocks|conf_num_hidden_layers|num_lstm_layers|resampler_depth": 1,
     "codebook_size|num_embeddings|position_embedding_size|downsample_hidden_size": 16,
-    "ext_pw_out_channel|depthwise_separable_out_channel|nemo_conv_channels": 32,
+    "ext_pw_out_channel|depthwise_separable_out_channel|nemo_conv_channels|mm_embed_dim|output_proj_dims": 32,
     "num_filters": 4,
 }
 # These are set even where the default is None or 0, which switches them off or leaves them to be derived.
@@ -87,7 +87,6 @@ _TOWER = "vision|visual|audio|vq|perceiver|qformer|protein|adapter|sam_|sound|sp
 # These list the numbers of some layers, where other lists have one entry for every layer.
 _LAYER_NUMBERS = "mlp_only_layers|moe_layers|cross_attention_layers|hybrid_layer_ids|rope_scaling_layers"
 _TOWER_LAYER_NUMBERS = r"\w+_indexes|intermediate_layers_indices|vision_feature_layer"
-_TOWER_STAGES = "channel_multiplier|depths"
 _TOWER_STAGE_WIDTHS = "downsample_channels|hidden_sizes|embed_dim|subsampling_conv_channels|sscp_conv_channel_size"
 
 
@@ -195,8 +194,10 @@ def _tower_shape(values):
         key: type(value)([0]) for key, value in values.items() if value and re.fullmatch(_TOWER_LAYER_NUMBERS, key)
     }
     for key, value in values.items():
-        if isinstance(value, list | tuple) and (size := _look_up({_TOWER_STAGES: 1, _TOWER_STAGE_WIDTHS: 32}, key)):
+        if isinstance(value, list | tuple) and (size := _look_up({"depths": 1, _TOWER_STAGE_WIDTHS: 32}, key)):
             shape[key] = type(value)([size] * len(value))
+    if values.get("channel_multiplier"):
+        shape["channel_multiplier"] = values["channel_multiplier"][:1]
     if type(values.get("image_size")) is type(values.get("patch_size")) is int:
         shape["image_size"] = 4 * values["patch_size"]
     return shape

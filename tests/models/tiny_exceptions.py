@@ -39,13 +39,13 @@ STARTING_POINTS = {
 }
 
 # These replace what the rules give. A key is the model_type of a configuration or of a part of one, and a dictionary
-# under the name of a part changes that part alone. Keys that a release of transformers lacks are never looked up.
+# under the name of a part changes that part alone.
 EXCEPTIONS = {
     "apertus1p5": {
         "image_token_offset": VOCABULARY - 16,
         "audio_token_offset": VOCABULARY - 8,
         "vision_config": {"codebook_size": 8},
-        "audio_config": {"codebook_size": 8},
+        "audio_config": {"codebook_size": 8, "upsampling_ratios": [2, 2]},
         "text_config": {"output_vocab_size": VOCABULARY - 16},
     },
     "bamba": {"attn_layer_indices": [1]},
@@ -72,12 +72,12 @@ EXCEPTIONS = {
     | {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {"n_routed_experts": 4},
     "dots3_note_text": _layers(_INDEXED, _INDEXED, _SLIDING)
-    | {"mlp_layer_types": ["dense", "sparse", "sparse"]}
+    | {"mlp_layer_types": ["dense", "sparse", "sparse"], "head_dim": 24}
     | {"per_layer_config": {2: {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 40}}},
     "emu3": {"vocabulary_map": {"<image>": FIRST_PLACEHOLDER, "<|extra_200|>": FIRST_PLACEHOLDER + 1}},
     "ernie4_5_moe": {"moe_layer_end_index": 1},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [96, 48]},
-    "fast_vlm": {"vision_config": {"architecture": "fastvit_t8"}},
+    "fast_vlm": {"vision_config": {"architecture": "fastvit_t8", "hidden_size": 768}},
     "florence_vision": {"num_heads": (2, 2, 2, 2), "num_groups": (2, 2, 2, 2), "mlp_ratio": 1.0},
     "gemma3n_audio": {"vocab_offset": VOCABULARY - 15, "vocab_size": 15},
     "gemma3n_text": _SHARED_KV | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0], "intermediate_size": 160},
@@ -87,15 +87,17 @@ EXCEPTIONS = {
     "gemma4_text": _GEMMA4 | _GEMMA4_MOE | _SHARED_KV | {"enable_moe_block": True, "use_double_wide_mlp": True},
     "gemma4_unified_assistant": _CENTROIDS | {"text_config": _GEMMA4_ASSISTANT},
     "gemma4_unified_text": _GEMMA4,
+    "gemma4_unified_vision": {"patch_size": 4},
     "glm4_moe": {"use_qk_norm": True},
     "glm_moe_dsa": {"indexer_types": ["full", "shared"]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    # Its Q-Former has one head for every 64 channels of the tower.
+    # Its Q-Former has one head for every 64 channels of the tower, and the text layers must outweigh four of them.
     "granite4_vision": {
         "deepstack_layer_map": [[-1, 0]],
         "spatial_target_layers": [1],
         "downsample_rate": "1/2",
         "vision_config": {"hidden_size": 64},
+        "text_config": {"intermediate_size": 640},
     },
     "granitemoe_swa": {"shared_intermediate_size": 96},
     "granitemoehybrid": _layers(_LINEAR, _FULL),
@@ -108,7 +110,8 @@ EXCEPTIONS = {
     "inkling2_text": _layers("hybrid_sliding", "hybrid", "hybrid_sliding") | {"n_layers_per_attn_res_block": 2},
     "inkling_audio": {"n_mel_bins": 4, "mel_vocab_size": 16},
     "inkling_text": _DENSE_THEN_SPARSE,
-    "inkling_vision": {"patch_size": 4, "n_layers": 1},
+    # With fewer layers than the patch has scales, this tower needs SciPy.
+    "inkling_vision": {"patch_size": 2, "num_channels": 1, "n_layers": 3},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 0},
     "kolibri1_1": _layers(_SLIDING, _INDEXED, _INDEXED, _INDEXED)
     | {"index_layers": [1, 3], "kv_source_layers": [0, 1, 1, 3], "mlp_only_layers": [0], "index_pool_size": 16}
@@ -119,7 +122,8 @@ EXCEPTIONS = {
     "llama4_text": {"moe_layers": [1]},
     "longcat_flash": {"zero_expert_num": 2},
     "mamba2": {"num_heads": 8},
-    "minimax_m3_vl_text": _DENSE_THEN_SPARSE | _layers(_FULL, "minimax_m3_sparse"),
+    "minimax_m3_vl_text": _DENSE_THEN_SPARSE
+    | {"layer_types": None, "sparse_attention_config": {"sparse_attention_freq": [0, 1]}},
     "mistral4": {
         "rope_parameters": _rope(
             rope_type="yarn", factor=32.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.1
@@ -128,7 +132,9 @@ EXCEPTIONS = {
     "mistral_large4_text": {"indexer_types": ["full", "shared", "full"], "kv_source_layers": [0, 0, 2]},
     "modernbert-decoder": {"local_attention": 2 * WINDOW},
     "molmo3": {"point_query_dims": [16, 16, 16], "subpatch_hidden_size": 32, "patch_position_embedding_size": 16},
+    "muse_spark_audio": {"patch_sizes": (16,), "hidden_sizes": (32,), "depths": (1,)},
     "nemotron_h": {"moe_latent_size": 40},
+    "paddleocr_vl_text": _MROPE,
     "perception_lm": {
         "vision_config": {
             "architecture": "vit_pe_core_large_patch14_336",
@@ -141,6 +147,7 @@ EXCEPTIONS = {
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     # In training, axial positions accept one length of row only, and shorter chunks accept only their multiples.
     "reformer": {"axial_pos_embds": False, "hash_seed": 0, "num_buckets": 4},
+    "smolvlm": {"pad_token_id": 2},
     "step3p5": {
         "rope_parameters": {_SLIDING: _rope(), _FULL: _rope(partial_rotary_factor=0.5)},
         "num_sliding_attention_heads": 6,
