@@ -83,7 +83,7 @@ _NOISE = r".*(dropout|pdrop|layerdrop|drop_path|jitter|drop_rate|router_noise).*
 _INITIAL_SCALE = "initializer_range|init_std"
 _PLACEHOLDER = r"(\w+_token)_(id|index)|(\w+_(start|end|patch|newline|res|loc|subpatch|mask))_id"
 _ORDINARY_TOKENS = {"bos": 0, "decoder_start": 0, "cls": 0, "eos": 1, "forced_eos": 1, "sep": 1, "eod": 1, "pad": 2}
-_TOWER = "vision|visual|audio|vq|perceiver|qformer|protein|adapter|sam_|sound|speech"
+_TOWER = "vision|visual|audio|vq|perceiver|qformer|protein|adapter|sam_|sound|speech|^encoder$"
 # These list the numbers of some layers, where other lists have one entry for every layer.
 _LAYER_NUMBERS = "mlp_only_layers|moe_layers|cross_attention_layers|hybrid_layer_ids|rope_scaling_layers"
 _TOWER_LAYER_NUMBERS = r"\w+_indexes|intermediate_layers_indices|vision_feature_layer"
@@ -140,7 +140,7 @@ def _shrink(default, changes, tower, placeholders):
     """Builds a configuration of the same class from the default's fields, so that what it derives is derived anew."""
     stored = {field.name: default.attribute_map.get(field.name, field.name) for field in dataclasses.fields(default)}
     values = {key: vars(default)[name] for key, name in stored.items() if name in vars(default)}
-    parts = {key: value for key, value in values.items() if isinstance(value, transformers.PreTrainedConfig)}
+    parts = {key: value for key, value in vars(default).items() if isinstance(value, transformers.PreTrainedConfig)}
     values = copy.deepcopy({key: value for key, value in values.items() if key not in parts})
     changes = copy.deepcopy(EXCEPTIONS.get(default.model_type, {}) | changes)
 
@@ -150,9 +150,11 @@ def _shrink(default, changes, tower, placeholders):
         _fit_together(small)
         _fit_rope(small, multimodal="mrope_section" in (getattr(default, "ignore_keys_at_rope_validation", None) or ()))
     for key, part in parts.items():
-        small[key] = _shrink(part, changes.pop(key, {}), tower or bool(re.search(_TOWER, key)), placeholders)
-        # Some classes read their parts only from dictionaries, as they are in a saved file.
-        small[key] = small[key].to_dict()
+        saved = _shrink(part, changes.pop(key, {}), tower or bool(re.search(_TOWER, key)), placeholders).to_dict()
+        # Some classes read their parts only from dictionaries, and some of those refuse keys that they do not know.
+        small[key] = {
+            name: value for name, value in saved.items() if name not in ("_name_or_path", "output_attentions")
+        }
     return type(default)(**small | changes)
 
 

@@ -27,15 +27,22 @@ _SHARED_KV = _layers(_SLIDING, _FULL, _SLIDING, _FULL) | {"num_kv_shared_layers"
 _QWEN4_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _QWEN4_INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
 _QWEN4_NGRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 128, "heads_per_ngram": 2, "split_ngram_parts": 2}
+_MUSICGEN = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
 # Zamba's hybrid layers share their attention weights, so it takes two of them to show that.
 _ZAMBA = {"num_hidden_layers": 3, "layers_block_type": [_LINEAR, "hybrid", "hybrid"], "num_key_value_heads": 4}
 _ZAMBA |= {"attention_hidden_size": 2 * HIDDEN, "attention_head_dim": 32}
 
 # The default configuration is made with these arguments before it is shrunk, where it lacks a part or does not build.
 STARTING_POINTS = {
+    "diffusion_gemma": {"text_config": {}, "vision_config": {"model_type": "gemma4_vision"}},
     "gemma4": {"vision_config": {}, "audio_config": {}},
     "gemma4_assistant": {"text_config": _NO_PER_LAYER_INPUT},
     "gemma4_unified": {"vision_config": {}, "audio_config": {}},
+    "gemma4_unified_assistant": {"text_config": {}},
+    "granite4_vision": {"text_config": {"model_type": "granite4_vision_text"}},
+    "musicgen": _MUSICGEN,
+    "musicgen_melody": _MUSICGEN,
+    "vision-encoder-decoder": {"encoder": {"model_type": "vit"}, "decoder": {"model_type": "bert"}},
 }
 
 # These replace what the rules give. A key is the model_type of a configuration or of a part of one, and a dictionary
