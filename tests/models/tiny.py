@@ -83,7 +83,7 @@ _NOISE = r".*(dropout|pdrop|layerdrop|drop_path|jitter|drop_rate|router_noise).*
 _INITIAL_SCALE = "initializer_range|init_std"
 _PLACEHOLDER = r"(\w+_token)_(id|index)|(\w+_(start|end|patch|newline|res|loc|subpatch|mask))_id"
 _ORDINARY_TOKENS = {"bos": 0, "decoder_start": 0, "cls": 0, "eos": 1, "forced_eos": 1, "sep": 1, "eod": 1, "pad": 2}
-_TOWER = "vision|visual|audio|vq|perceiver|qformer|protein|adapter|sam_|sound|speech|^encoder$"
+_TOWER = "vision|visual|audio|vq|perceiver|qformer|protein|adapter|sam_|sound|speech"
 # These list the numbers of some layers, where other lists have one entry for every layer.
 _LAYER_NUMBERS = "mlp_only_layers|moe_layers|cross_attention_layers|hybrid_layer_ids|rope_scaling_layers"
 _TOWER_LAYER_NUMBERS = r"\w+_indexes|intermediate_layers_indices|vision_feature_layer"

@@ -160,6 +160,7 @@ EXCEPTIONS = {
         "num_sliding_attention_heads": 6,
     },
     "udop": {"decoder_start_token_id": 0},
+    "vision-encoder-decoder": {"encoder": {"num_hidden_layers": 1, "image_size": 64}},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "zamba": _ZAMBA,
