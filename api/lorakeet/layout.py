@@ -146,8 +146,9 @@ class Layout:
         # A block that is not recomputed keeps 16-bit copies of its adapters.
         kept_blocks = len(range(max(run.start, micro_batching.recomputed), run.stop))
         adapters += 2 * footprint.trainable_parameters * kept_blocks / len(self.sizes)
-        # A quantized matrix is expanded. An offloaded one is fetched while the one before it is still in use.
-        matrices = 2 if self._may_offload else self.spec.model.quantization != "none"
+        # A quantized matrix is expanded, and a checkpoint's own formats take a second copy for that. An offloaded one
+        # is fetched while the one before it is still in use.
+        matrices = 2 if self._may_offload or footprint.expanded else self.spec.model.quantization != "none"
         in_block = step.in_block + matrices * footprint.largest_matrix + footprint.dora_copies + 2 * gathered
         at_loss = step.at_loss + _LOSS_SLICE + gathered
         between_blocks = 3 * gathered  # A block is copied out of the buffer that it arrived in.

@@ -39,7 +39,11 @@ class Footprint(Model):
     other_weights: Size
     """The embeddings, the head and the like, which are never quantized, offloaded or sharded."""
     download: Size = 0
-    """The weight files, taken to be 16-bit."""
+    """The weight files, taken to be 16-bit where they are not quantized."""
+    expanded: Size = 0
+    """What the files would take in 16 bits, if they are quantized."""
+    merge_buffers: Size = 0
+    """The host memory that a merge takes for experts: their adapters, and the largest tensor that holds many."""
     largest_matrix: Size
     """The largest frozen matrix, which is expanded for a moment when it is quantized or offloaded."""
     load_buffers: Size = 0

@@ -1,14 +1,26 @@
 """These fields of the spec fix the mathematics. Their defaults must never change, as run ids leave them out."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from lorakeet.base import Count, Name, Number, SpecModel, Whole, exclusive
+from lorakeet.base import Count, Json, Name, Number, Rule, SpecModel, Whole, exclusive
 from lorakeet.uris import REVISION_NEEDS_HUB, ModelUri, SecretRef
 
 Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return pattern
+
+
+Pattern = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_compiles)]
 
 
 class Pretrained(SpecModel):
@@ -24,13 +36,15 @@ class Pretrained(SpecModel):
 
 class BaseModelSpec(Pretrained):
     quantization: Literal["none", "int8", "nf4"] = "none"
-    """How the frozen weights are stored while training; `nf4` is QLoRA."""
+    """How the frozen weights are stored while training; `nf4` is QLoRA. A quantized model needs no setting."""
     double_quantization: bool = True
     """With `nf4`, also quantize the quantization constants."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The compute type. `auto` is bfloat16 where the hardware has it, else float16 on a GPU and float32 on a CPU."""
     trust_remote_code: bool = False
     """Allow the Python files that come with the model to run, with the pod's credentials."""
+    config_overrides: Json = Field(default={})
+    """Settings to lay over the model's `config.json`, such as `rope_scaling`. A merged model ships with them."""
 
 
 class Lora(SpecModel):
@@ -41,7 +55,11 @@ class Lora(SpecModel):
     dropout: Annotated[Number, Field(ge=0, lt=1)] = 0
     """Dropout on the adapters' input."""
     target_modules: list[Name] = Field(default=["all-linear"], min_length=1, max_length=1024)
-    """Ends of module names; each must match. `all-linear` leaves out the head, vision towers, routers and experts."""
+    """Ends of module names; each must match. `all-linear` is all that text uses but head, routers and experts."""
+    target_pattern: Pattern | None = None
+    """A regular expression that matches the whole of each module's name, instead of `targetModules`."""
+    experts: bool = False
+    """Also adapt the routed experts of a mixture of experts."""
     modules_to_save: list[Name] = Field(default=[], max_length=64)
     """Modules to train in full, such as `embed_tokens` and `lm_head`."""
     rs_lora: bool = False
@@ -50,6 +68,16 @@ class Lora(SpecModel):
     """Also learn a magnitude for each output (DoRA)."""
     init_from: Pretrained | None = None
     """An adapter to continue from. Fields above that you leave unset are taken from it, except `dropout`."""
+
+    rules = (
+        exclusive("target_modules", "target_pattern"),
+        Rule(
+            "!(has(self.experts) && self.experts)"
+            " || !((has(self.dora) && self.dora) || (has(self.dropout) && double(self.dropout) > 0.0))",
+            lambda lora: not (lora.experts and (lora.dora or lora.dropout)),
+            "peft cannot load an adapter of experts that has dropout or dora; remove those, or experts",
+        ),
+    )
 
 
 class Training(SpecModel):

@@ -44,7 +44,8 @@ def for_export(spec: Spec, owner: Owner, settings: Settings) -> Json:
     if not (spec.output.merges and footprint):
         return for_check(spec, owner, settings)
     # A merge holds a shard, the tensor that comes after it, and the adapter.
-    memory = as_quantity(2**30 + min(2 * footprint.download, 2.5 * MERGED_SHARD_BYTES))
+    merged = footprint.expanded or footprint.download
+    memory = as_quantity(2**30 + min(2 * merged, 2.5 * MERGED_SHARD_BYTES) + footprint.merge_buffers)
     return laid_over({"cpu": "500m", "memory": memory}, spec.helper_pods)
 
 

@@ -234,6 +234,9 @@ def _fit_together(small):
         small |= {key: value for key, value in derived.items() if key in small}
     if any(re.fullmatch(_CHOSEN_EXPERTS, key) for key in small) and "intermediate_size" in small:
         small["intermediate_size"] = 160 if "moe_intermediate_size" in small else 96
+    if small.get("kv_lora_rank") and small.get("index_n_heads"):
+        # With few heads, many of an indexer's scores are exactly zero, and which of those it takes is left to chance.
+        small["index_n_heads"] = 24
     if "kv_source_layers" in small:
         small["kv_source_layers"] = list(range(small["num_hidden_layers"]))
 

@@ -74,7 +74,6 @@ EXCEPTIONS = {
     | {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8}}
     | {"partial_rotary_factor": 0.5, "rope_parameters": None},
     "diffusion_gemma_text": _GEMMA4 | _GEMMA4_MOE,
-    "doge": {"is_moe": True},
     "dory": _layers(_SLIDING, _SLIDING, _FULL, _FULL)
     | {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {"n_routed_experts": 4},
@@ -166,4 +165,8 @@ EXCEPTIONS = {
     "zamba": _ZAMBA,
     "zamba2": _ZAMBA | {"use_shared_attention_adapter": True, "use_mem_rope": True},
     "zaya": _layers("hybrid_sliding", "hybrid"),
+    # Their code reads this token, which only the published configurations have.
+    "qwen2_5_omni_thinker": {"vision_start_token_id": VOCABULARY - 1},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": VOCABULARY - 1},
+    "unlimited_ocr_text": {"num_key_value_heads": 4},  # Its eager attention takes no grouped heads.
 }

@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+import textwrap
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,11 @@ class Ran:
     @property
     def weights(self):
         return load_file(self.adapter / "adapter_model.safetensors")
+
+    def load_as_the_model_card_says(self):
+        code = textwrap.dedent((self.adapter / "README.md").read_text().split("## Use\n")[1].partition("## ")[0])
+        exec(code.replace("path/to/this/folder", str(self.adapter)), names := {})
+        return names["model"]
 
     def series(self, key):
         return [row[key] for row in self.metrics if key in row]

@@ -2,13 +2,11 @@
 
 import json
 import shutil
-from typing import ClassVar
 
 import pytest
 import torch
 import transformers
 
-from lorakeet_trainer.compat import peft
 from lorakeet_trainer.model.families import PACKABLE
 from lorakeet_trainer.train import loop
 from tests.support.models import ARCHITECTURES, load_plain, rows
@@ -61,39 +59,10 @@ def test_loss_and_gradients_equal_the_plain_forward(project, gradients, kind):
     ]
 
 
-def test_every_architecture_that_runs_without_padding_is_tested():
-    assert ARCHITECTURES.keys() >= PACKABLE
-
-
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "llama4", "gpt2", "jamba"])
 def test_offloaded_layers_give_the_gradients_of_the_plain_forward(project, gradients, kind):
     runtime = {"offload": "disk", "maxMemory": {"cpu": "1Ki"}, "activationCheckpointing": "always"}
     assert "on disk" in compare(project, gradients, project.models(kind), runtime=runtime).log
-
-
-class TestExpertsBesideDenseLayers:
-    """Both have layers named `down_proj`, and peft reads that name as meaning both."""
-
-    ON_DISK: ClassVar = {"offload": "disk", "maxMemory": {"cpu": "1Ki"}}
-
-    @pytest.fixture
-    def base(self, project):
-        return project.models("qwen3_moe", mlp_only_layers=[0])
-
-    def test_a_quantized_model_adapts_every_dense_layer_wherever_its_weights_are(self, project, base):
-        spec = {"base": base, "model": {"quantization": "nf4"}}
-        ran = project.run_afresh(**spec)
-        adapted = {name.split("layers.")[1].split(".lora_")[0] for name in ran.weights}
-        attention = {f"{layer}.self_attn.{name}_proj" for layer in (0, 1) for name in "qkvo"}
-        assert adapted == attention | {f"0.mlp.{name}_proj" for name in ("gate", "up", "down")}
-        reloaded = peft.get_peft_model_state_dict(load_adapted(base, ran.adapter))
-        torch.testing.assert_close(reloaded, ran.weights)
-        torch.testing.assert_close(project.run_afresh(runtime=self.ON_DISK, **spec).weights, ran.weights)
-
-    def test_offload_never_trains_another_adapter_under_the_same_run_id(self, project, base):
-        message = project.run(code=2, base=base, runtime=self.ON_DISK).ready["message"]
-        assert "routed experts" in message and "name only the attention's layers" in message
-        project.run(base=base, runtime=self.ON_DISK, lora={"targetModules": ["q_proj", "v_proj"]})
 
 
 @pytest.mark.parametrize("lora", [{"rsLora": True}, {"dora": True}, {"modulesToSave": ["lm_head", "norm"]}])
@@ -177,12 +146,6 @@ def test_8_bit_optimizers_follow_adamw(project, optimizer):
     )
     assert small == pytest.approx(full, abs=0.05)
     assert small != full
-
-
-def test_an_adapter_that_no_gradient_reaches_is_named(project):
-    base = project.models("gpt2", add_cross_attention=True)
-    ran = project.run(base=base, code=2)
-    assert "no gradient reaches" in ran.ready["message"] and "crossattention" in ran.ready["message"]
 
 
 def test_no_kernel_is_fetched_because_a_configuration_names_it(project, monkeypatch):

@@ -13,6 +13,7 @@ from lorakeet_trainer.model.layers.logprobs import target_logprobs
 from lorakeet_trainer.model.layers.product import LowRank, frozen_product
 from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.weights.offload import Prefetcher
+from tests.support.models import ARCHITECTURES
 from tests.support.project import Ran
 
 
@@ -107,7 +108,7 @@ def two_cores(monkeypatch):
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("kind", sorted(PACKABLE - {"phi3"}))
+@pytest.mark.parametrize("kind", sorted(PACKABLE.intersection(ARCHITECTURES) - {"phi3"}))
 def test_lanes_change_only_rounding(project, two_cores, kind):
     spec = {
         "base": project.models(kind),

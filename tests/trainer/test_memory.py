@@ -14,7 +14,7 @@ from lorakeet.recipe import BaseModelSpec
 from lorakeet_cli.paths import with_absolute_paths
 from lorakeet_trainer.check import check
 from lorakeet_trainer.model.layers.product import frozen_product
-from lorakeet_trainer.model.weights.formats import FORMATS
+from lorakeet_trainer.model.weights.formats import FORMATS, Destination
 from lorakeet_trainer.model.weights.offload import Disk
 from lorakeet_trainer.process.reporter import Reporter
 from tests.support.models import load_plain, make_tokenizer
@@ -49,7 +49,7 @@ def test_llama4_in_8_bits_on_disk(project, on_disk):
 @pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
 def test_the_backward_pass_keeps_no_expanded_weight(quantization):
     spec = BaseModelSpec(uri="unused", quantization=quantization)
-    matrix, kept = FORMATS[quantization](torch.randn(128, 64), spec, CPU, None), []
+    matrix, kept = FORMATS[quantization].of(torch.randn(128, 64), spec, Destination(torch.float32, CPU)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         output = frozen_product(x := torch.randn(3, 64, requires_grad=True), matrix.expand, matrix.dtype)
     output.sum().backward()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lorakeet.base import digest
+from lorakeet.base import Json, digest
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import FineTuneJob, Spec
 from lorakeet.planning import resolved
@@ -21,13 +21,16 @@ from lorakeet_trainer.device import host
 from lorakeet_trainer.export.serving import unmerged_serving_problem
 from lorakeet_trainer.export.stage import check_publishing
 from lorakeet_trainer.export.targets import check_targets, refuse_run_folder
+from lorakeet_trainer.model.first_release import first_selection
 from lorakeet_trainer.model.footprint import measure
 from lorakeet_trainer.model.init_from import EarlierAdapter
 from lorakeet_trainer.model.inputs import Inputs, open_inputs, versions_line
-from lorakeet_trainer.model.lora import MAIN_ADAPTER, attach, grow_embeddings, lora_config, target_names, trainable
+from lorakeet_trainer.model.lora import MAIN_ADAPTER, attach, grow_embeddings, lora_config, trainable
+from lorakeet_trainer.model.run_config import RunConfig
+from lorakeet_trainer.model.targets import select
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.results.reuse import Reuse
-from lorakeet_trainer.storage.run_folder import Plan, RunFolder, check_output
+from lorakeet_trainer.storage.run_folder import Plan, RunFolder, Selection, check_output
 from lorakeet_trainer.storage.store import file_digest
 from lorakeet_trainer.storage.store_errors import misconfiguration_fails
 from lorakeet_trainer.tracking.trackers import check_trackers
@@ -74,7 +77,8 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     for warning in earlier.warnings if earlier else ():
         reporter.notify("InitFromSetting", warning)
     lora = earlier.lora if earlier else spec.lora
-    target_names(inputs.skeleton, lora)  # This fails before the data is read, which can take long.
+    # This fails before the data is read, which can take long.
+    selection = earlier.selection() if earlier else select(inputs.skeleton, lora, inputs.trace)
 
     reporter.activity("checking the data")
     pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify)
@@ -85,7 +89,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     rows = inputs.vocabulary.trained_rows()
     if earlier:
         rows = earlier.with_its_rows(rows)
-    adapted = _adapted_skeleton(inputs, lora, rows, spec.model.quantization != "none")
+    adapted = _adapted_skeleton(inputs, lora, selection, rows)
     if message := unmerged_serving_problem(spec, lora, bool(rows)):
         reporter.notify("NeedsMergeToServe", message)
     contents = inputs.identity()
@@ -94,6 +98,9 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         contents["initFrom"] = earlier.fingerprint(list(rows))
     files = [path for writer in writers if writer.examples for path in writer.paths]
     contents["tokens"] = {path.name: file_digest(path) for path in files}
+    if (settled := _settle_selection(job, inputs, lora, selection, contents, reporter)) != selection:
+        selection = settled
+        adapted = _adapted_skeleton(inputs, lora, selection, rows)
     plan = Plan(
         contents=contents,
         model_commit=inputs.source.commit,
@@ -106,12 +113,13 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         trained_rows=rows,
         stop_ids=inputs.vocabulary.stop_ids(),
         row_kind=pipeline.first_kind,
+        selection=selection,
+        traced=inputs.trace is not None,
     )
     # Any GPU takes a 16-bit type; which one does not matter here.
-    item_size = (
-        2 if spec.resources.uses_gpus and spec.model.dtype == "auto" else host().choose_dtype(spec.model.dtype).itemsize
-    )
-    report.footprint = measure(inputs.skeleton, spec, lora, item_size, plan)
+    on_any_gpu = spec.resources.uses_gpus and spec.model.dtype == "auto"
+    dtype = torch.bfloat16 if on_any_gpu else host().choose_dtype(spec.model.dtype)
+    report.footprint = measure(RunConfig(spec, inputs, plan, earlier, dtype))
     report.measured_for_gpus = spec.resources.uses_gpus
 
     report.run_hash = run_hash(job, contents)
@@ -134,6 +142,33 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
             plan.trainable_parameters = begun.trainable_parameters
         plan.notices = report.warnings("the log of the check stage")
         folder.store_plan(plan, files)
+
+
+def _settle_selection(
+    job: FineTuneJob, inputs: Inputs, lora: Lora, selection: Selection, contents: Json, reporter: Reporter
+) -> Selection:
+    """Returns the layers that the run trains, and enters them in `contents` where that must change the run's id.
+
+    The first release chose other layers in some models. A run that it began is continued with those.
+    """
+    spec = job.spec
+    if lora.experts or lora.target_pattern or spec.model.config_overrides or inputs.prequantization:
+        return selection
+    if (first := first_selection(inputs.skeleton, spec.model, lora)) == selection:
+        return selection
+    old = RunFolder(spec.output.uri, run_id(job.metadata.name, run_hash(job, contents)), secret=spec.output.secret_ref)
+    if not (old.store.exists("run.json") or old.store.list("checkpoints")):
+        contents["layers"] = digest(selection.dump())
+        return selection
+    differences = {
+        "also adapts the routed experts": first.experts,
+        "leaves some matrices unquantized": first.dense,
+        "has adapters on layers that they do not suit": set(first.adapted) - set(selection.adapted),
+    }
+    found = " and ".join(text for text, applies in differences.items() if applies) or "has other adapters"
+    fix = "to train the corrected recipe instead, rename the job or change output.uri"
+    reporter.notify("OldTargets", f"run {old.run_id} is kept as an earlier Lorakeet began it, which {found}; {fix}")
+    return first
 
 
 def _tokenize(
@@ -177,8 +212,8 @@ def _tokenize(
     return data, writers
 
 
-def _adapted_skeleton(inputs: Inputs, lora: Lora, rows: dict[int, list[int]], quantized: bool) -> Any:
+def _adapted_skeleton(inputs: Inputs, lora: Lora, selection: Selection, rows: dict[int, list[int]]) -> Any:
     with torch.device("meta"):
         model = copy.deepcopy(inputs.skeleton)
         grow_embeddings(model, inputs.vocabulary.size, rows)
-        return attach(model, MAIN_ADAPTER, lora_config(model, lora, list(rows), quantized))
+        return attach(model, MAIN_ADAPTER, lora_config(model, lora, selection, list(rows)))

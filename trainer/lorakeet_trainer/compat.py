@@ -8,6 +8,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,15 +41,32 @@ with _without_hub_kernels():
 # These come after bitsandbytes, since they may import it themselves.
 import peft  # noqa: E402
 from peft.tuners.lora import Linear as PeftLoraLinear  # noqa: E402
+from peft.tuners.lora.layer import ParamWrapper  # noqa: E402
 from peft.tuners.tuners_utils import BaseTunerLayer  # noqa: E402
+from peft.utils import transformers_weight_conversion as _peft_conversion  # noqa: E402
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten  # noqa: E402
 from transformers.conversion_mapping import get_model_conversion_mapping  # noqa: E402
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key  # noqa: E402
+from transformers.core_model_loading import (  # noqa: E402
+    Concatenate,
+    MergeModulelist,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
 from transformers.utils.chat_template_utils import _compile_jinja_template as compile_chat_template  # noqa: E402
 
 __all__ = [
     "BaseTunerLayer",
+    "Concatenate",
+    "MergeModulelist",
+    "ParamWrapper",
     "PeftLoraLinear",
+    "TorchDispatchMode",
+    "Transpose",
     "WeightConverter",
     "WeightRenaming",
     "bitsandbytes",
@@ -56,11 +74,30 @@ __all__ = [
     "get_model_conversion_mapping",
     "peft",
     "rename_source_key",
+    "revert_weight_conversion",
+    "tree_flatten",
+    "tree_map_only",
+    "tree_unflatten",
 ]
+
+# It changes a `LoraConfig` in place, as peft does whenever it builds an adapter.
+rewrite_for_fused_experts = _peft_conversion.convert_peft_config_for_transformers
+# It renames an adapter's tensors, as peft does whenever it loads them.
+convert_adapter_keys = _peft_conversion.convert_peft_adapter_state_dict_for_transformers
 
 COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 # In torch 2.11, the variable-length kernel needs as many key heads as query heads.
 VARLEN_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def loads_per_expert_adapters(model_type: str) -> bool:
+    """Says whether peft can join an adapter that has matrices for each expert, for this model's fused experts."""
+    return _peft_conversion._MODEL_TO_CONVERSION_PATTERN.get(model_type) in _peft_conversion._MOE_FUSED_TARGETS
+
+
+def mutates(operation: Any) -> bool:
+    """Says whether one of torch's operations writes to an argument."""
+    return operation._schema.is_mutable
 
 
 def limit_recompiles(most: int) -> None:

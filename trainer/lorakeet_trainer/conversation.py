@@ -20,7 +20,8 @@ from lorakeet_trainer.data.encode import Encoder
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.parsed_row import ParsedRow
 from lorakeet_trainer.device import device_of_rank
-from lorakeet_trainer.model.inputs import open_inputs
+from lorakeet_trainer.model.inputs import Inputs, open_inputs
+from lorakeet_trainer.model.quantized_checkpoint import QuantizedCheckpoint
 from lorakeet_trainer.model.skeleton import BUILT_IN_KERNELS, auto_class, max_positions
 from lorakeet_trainer.storage.run_folder import Result, RunFolder
 from lorakeet_trainer.storage.store import Store
@@ -78,8 +79,7 @@ class Conversation:
         self._opening: list[Json] = [{"role": "system", "content": system}] if system else []
         self.forget()
 
-        options = _loading_options(spec.model.quantization) | {"trust_remote_code": trusted, "use_kernels": False}
-        base = auto_class(inputs.config).from_pretrained(inputs.source.folder, **options, **BUILT_IN_KERNELS)
+        base = _load_base(inputs)
         if (rows := result.training.embedding_rows or 0) > base.get_input_embeddings().num_embeddings:
             base.resize_token_embeddings(rows, mean_resizing=False)
         self._model = peft.PeftModel.from_pretrained(base, adapter)
@@ -119,6 +119,18 @@ class Conversation:
         if self._remembers:
             said = self._tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
             self._messages += [{"role": "user", "content": text}, {"role": "assistant", "content": said}]
+
+
+def _load_base(inputs: Inputs) -> Any:
+    spec = inputs.spec.model
+    stored = inputs.prequantization
+    options: Json = BUILT_IN_KERNELS | {"use_kernels": False}
+    if stored:
+        # transformers would fetch kernels to run FP8 and MXFP4, and leaves out experts that bitsandbytes quantized.
+        options |= _loading_options(stored.kind)
+        return QuantizedCheckpoint(inputs, options["dtype"]).load(**options)
+    options |= _loading_options(spec.quantization) | {"trust_remote_code": spec.trust_remote_code}
+    return auto_class(inputs.config).from_pretrained(inputs.source.folder, config=inputs.config, **options)
 
 
 def _loading_options(quantization: str) -> Json:

@@ -89,7 +89,8 @@ spec:
                     description: '`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run.'
                     x-kubernetes-preserve-unknown-fields: true
                   quantization:
-                    description: 'How the frozen weights are stored while training; `nf4` is QLoRA. Default: none.'
+                    description: 'How the frozen weights are stored while training; `nf4` is QLoRA. A quantized model needs
+                      no setting. Default: none.'
                     enum:
                     - none
                     - int8
@@ -111,6 +112,11 @@ spec:
                     description: 'Allow the Python files that come with the model to run, with the pod''s credentials. Default:
                       false.'
                     type: boolean
+                  configOverrides:
+                    description: Settings to lay over the model's `config.json`, such as `rope_scaling`. A merged model ships
+                      with them.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 required:
                 - uri
                 type: object
@@ -678,8 +684,8 @@ spec:
                     exclusiveMaximum: true
                     maximum: 1
                   targetModules:
-                    description: 'Ends of module names; each must match. `all-linear` leaves out the head, vision towers,
-                      routers and experts. Default: [all-linear].'
+                    description: 'Ends of module names; each must match. `all-linear` is all that text uses but head, routers
+                      and experts. Default: [all-linear].'
                     items:
                       maxLength: 253
                       minLength: 1
@@ -687,6 +693,14 @@ spec:
                     maxItems: 1024
                     minItems: 1
                     type: array
+                  targetPattern:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A regular expression that matches the whole of each module's name, instead of `targetModules`.
+                  experts:
+                    description: 'Also adapt the routed experts of a mixture of experts. Default: false.'
+                    type: boolean
                   modulesToSave:
                     description: Modules to train in full, such as `embed_tokens` and `lm_head`.
                     items:
@@ -738,6 +752,12 @@ spec:
                 type: object
                 description: The adapters.
                 x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: '!(has(self.targetModules) && has(self.targetPattern))'
+                  message: set targetModules or targetPattern, not both
+                - rule: '!(has(self.experts) && self.experts) || !((has(self.dora) && self.dora) || (has(self.dropout) &&
+                    double(self.dropout) > 0.0))'
+                  message: peft cannot load an adapter of experts that has dropout or dora; remove those, or experts
               training:
                 properties:
                   epochs:
@@ -1891,7 +1911,18 @@ spec:
                         minimum: 0
                         type: integer
                       download:
-                        description: 'The weight files, taken to be 16-bit. Default: 0.'
+                        description: 'The weight files, taken to be 16-bit where they are not quantized. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      expanded:
+                        description: 'What the files would take in 16 bits, if they are quantized. Default: 0.'
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      mergeBuffers:
+                        description: 'The host memory that a merge takes for experts: their adapters, and the largest tensor
+                          that holds many. Default: 0.'
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer

@@ -71,6 +71,6 @@ def propose_settings(examples: int, footprint: Footprint) -> Json:
     }
     if examples >= 10:
         settings["evaluation"] = {"fraction": float(f"{min(0.1, 200 / examples):.1g}")}
-    if footprint.download > _LARGE_MODEL_BYTES:
+    if footprint.download > _LARGE_MODEL_BYTES and not footprint.expanded:
         settings["model"] = {"quantization": "nf4"}
     return settings

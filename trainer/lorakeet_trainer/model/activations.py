@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from lorakeet.recipe import Lora
-from lorakeet_trainer.model.families import GATED_MLPS, PACKABLE
-from lorakeet_trainer.model.layers.experts import EXPERT_TENSORS, is_fused_experts, is_transposed
-from lorakeet_trainer.model.loading import storable
-from lorakeet_trainer.model.lora import target_names
+from lorakeet_trainer.model.families import GATED_MLPS
+from lorakeet_trainer.model.layers.attention import can_pack, needs_eager_attention
+from lorakeet_trainer.model.layers.storable import PLAIN_LINEARS, is_fused_experts, matrices, storable
 from lorakeet_trainer.model.skeleton import blocks_of
+from lorakeet_trainer.storage.run_folder import Selection
 
 _FLOAT32 = 4
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj", "attn.c_proj", "attn.dense", "attention.dense")
@@ -20,23 +20,14 @@ _MLP_OUTPUTS = ("down_proj", "mlp.c_proj")
 _FUSED_PROJECTIONS = ("qkv_proj", "c_attn", "query_key_value")
 
 
-def matrices(module: Any) -> list[tuple[int, int, int]]:
-    """Returns the count, the outputs and the inputs of the matrices in a linear layer or in fused experts."""
-    if is_fused_experts(module):
-        shapes = [getattr(module, name).shape for name in EXPERT_TENSORS]
-        return [(n, b, a) if is_transposed(module) else (n, a, b) for n, a, b in shapes]
-    a, b = module.weight.shape
-    return [(1, a, b) if isinstance(module, nn.Linear) else (1, b, a)]
-
-
-def activation_sizes(skeleton: Any, lora: Lora, item_size: int) -> dict[str, Any]:
+def activation_sizes(skeleton: Any, lora: Lora, selection: Selection, item_size: int) -> dict[str, Any]:
     """Returns the fields of a `Footprint` that are about activations."""
     config = skeleton.config.get_text_config()
     if getattr(config, "is_heterogeneous", False):
         config = config.per_layer_config[0]  # Where the layers' heads differ, the first layer's stand for all.
     vocabulary, hidden = skeleton.get_input_embeddings().weight.shape
     blocks = blocks_of(skeleton)
-    targets = target_names(skeleton, lora)
+    targets = {*selection.adapted, *(name.rpartition(".")[0] for name in selection.experts)}
     counter = _BlockCounter(config, hidden, item_size, lora, targets)
     kept = sum(counter.kept(name, block) for name, block in blocks.items()) // len(blocks)
 
@@ -44,7 +35,7 @@ def activation_sizes(skeleton: Any, lora: Lora, item_size: int) -> dict[str, Any
     head_size = _head_size(config, hidden)
     # Only flash attention takes grouped heads. For the others, keys and values are repeated for each query head.
     repeated = 2 * (heads - (getattr(config, "num_key_value_heads", None) or heads)) * head_size * item_size
-    packs = skeleton.config.model_type in PACKABLE
+    packs = can_pack(skeleton)
     without_flash = repeated + packs * heads * head_size * item_size  # Packed sdpa also joins its outputs.
     takes_flash = packs and item_size < _FLOAT32
 
@@ -63,7 +54,7 @@ def activation_sizes(skeleton: Any, lora: Lora, item_size: int) -> dict[str, Any
         "attention_mask": 0 if packs else item_size,
         "attention_scores": heads * (softmax + copy + softcap * item_size),
         "score_gradients": heads * (3 * softmax - copy),
-        "eager_only": softcap or not getattr(skeleton, "_supports_sdpa", True),
+        "eager_only": needs_eager_attention(config) or not getattr(skeleton, "_supports_sdpa", True),
         "logits": vocabulary * item_size,
         # The loss holds the logits and their gradient, and a soft cap keeps its tanh.
         "logit_copies": 3 if getattr(config, "final_logit_softcapping", None) else 2,
@@ -90,8 +81,8 @@ class _BlockCounter:
         total = sum(self._norm(inner, module) for inner, module in block.named_modules())
         adapted_inputs = {}
         for inner, module in storable(name, block, set()).items():
-            if is_fused_experts(module):
-                total += self._experts(module)
+            if not isinstance(module, PLAIN_LINEARS):
+                total += self._experts(module, inner in self._targets)
                 continue
             ((_, outputs, inputs),) = matrices(module)
             total += self._linear(inner, outputs, inputs)
@@ -106,8 +97,8 @@ class _BlockCounter:
         """Returns the most that the backward pass holds besides, which is in the MLP or in the experts."""
         widths = [self._hidden]
         for inner, module in storable(name, block, set()).items():
-            _, outputs, inputs = matrices(module)[-1]
-            if is_fused_experts(module):
+            outputs, inputs = self._last_matrix(module)
+            if not isinstance(module, PLAIN_LINEARS):
                 widths.append(self._chosen * max(2 * inputs, 3 * outputs))
             elif self._narrows(inner, outputs, inputs):
                 widths.append(2 * inputs)
@@ -147,9 +138,18 @@ class _BlockCounter:
         dropout_mask = inputs if self._lora.dropout else 0
         return self._item_size * (self._lora.rank + 2 * outputs * self._lora.dora) + dropout_mask
 
-    def _experts(self, module: Any) -> int:
-        """Returns the gates, the activations and two copies of the output, for each expert that a token chooses."""
+    def _last_matrix(self, module: Any) -> tuple[int, int]:
+        """Returns the outputs and the inputs of a layer, or of one expert's down projection."""
         _, outputs, inputs = matrices(module)[-1]
+        if not isinstance(module, PLAIN_LINEARS) and not is_fused_experts(module):
+            return self._hidden, self._hidden  # These run again in the backward pass if they are stored.
+        return outputs, inputs
+
+    def _experts(self, module: Any, adapted: bool) -> int:
+        """Returns the gates, the activations and two copies of the output, for each expert that a token chooses."""
+        outputs, inputs = self._last_matrix(module)
         # A gate that is clamped keeps twice as many tensors.
         inner = 6 if hasattr(module, "limit") else 3
-        return self._item_size * self._chosen * (inner * inputs + 2 * outputs)
+        # Adapters keep the inputs of both products.
+        adapters = outputs + inputs + 2 * self._lora.rank if adapted else 0
+        return self._item_size * self._chosen * (inner * inputs + 2 * outputs + adapters)

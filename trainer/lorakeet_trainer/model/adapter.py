@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakeet_trainer.compat import peft
 from lorakeet_trainer.model.gradients import Gradients
 from lorakeet_trainer.model.lora import adapter_tensors
 from lorakeet_trainer.storage.checkpoints import TrainingState
@@ -47,5 +46,8 @@ class Adapter:
         tensors = adapter_tensors(self._peft_model, self.name)
         return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
 
+    @torch.no_grad()
     def load_peft_tensors(self, tensors: dict[str, Tensor]) -> None:
-        peft.set_peft_model_state_dict(self._peft_model, dict(tensors), self.name)
+        """Takes what `peft_tensors` gives. peft's own loader would rename some keys, and pass over those tensors."""
+        for name, tensor in adapter_tensors(self._peft_model, self.name).items():
+            tensor.copy_(tensors[name])

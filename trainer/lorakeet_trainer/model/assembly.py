@@ -10,7 +10,7 @@ from lorakeet_trainer.model.layers.blocks import Recomputable
 from lorakeet_trainer.model.layers.compiled import compile_blocks
 from lorakeet_trainer.model.layers.mixins import mix_in
 from lorakeet_trainer.model.loading import Loader
-from lorakeet_trainer.model.lora import grow_embeddings, trained_whole
+from lorakeet_trainer.model.lora import grow_embeddings
 from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import blocks_of
@@ -40,9 +40,7 @@ def load_policy(
 
     devices = devices_of(placement, world)
     shares = Shares(world.rank, world.size, device.torch_device) if placement.strategy == "shard" else None
-    whole = trained_whole(inputs.skeleton, config.lora)
-    loader = Loader(spec.model, inputs, placement, devices, shares, whole, scratch, reporter.beat)
-    model = loader.load(config.dtype, attention.implementation)
+    model = Loader(config, placement, devices, shares, scratch, reporter.beat).load(attention.implementation)
     grow_embeddings(model, inputs.vocabulary.size, config.plan.trained_rows)
 
     blocks = [model.get_submodule(name) for name in blocks_of(inputs.skeleton)]

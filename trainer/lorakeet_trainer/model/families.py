@@ -3,38 +3,76 @@
 from dataclasses import dataclass
 from typing import Any
 
+import transformers
+
 
 @dataclass(frozen=True)
 class Family:
-    packs: bool = False
-    """Its attention says all that it needs in its arguments, so sequences can lie end to end with no mask.
-
-    The tests compare each such family with its own plain forward.
-    """
     gated_mlp: str | None = None
     """The class whose forward is exactly `down(act(gate(x)) * up(x))`."""
     input_weighted_experts: str | None = None
     """The class of fused experts whose inputs, and not outputs, are scaled by the router."""
+    token_types: tuple[str, ...] = ()
+    """The inputs by which it must be told that each token is text, with a zero."""
+    takes_padding: bool = True
+    """Padding after a row leaves its results alone. Where it does not, each example has a pass of its own."""
+    refusal: str | None = None
+    """Why it cannot be trained to predict the next token."""
+    refused_with: str | None = None
+    """The setting that the refusal depends on, if it does."""
 
 
 # The keys are transformers' `model_type`.
 FAMILIES = {
-    "gemma": Family(packs=True, gated_mlp="GemmaMLP"),
+    "cpmant": Family(refusal="each token sees those after it"),
+    "diffusion_gemma": Family(refusal="it writes by diffusion"),
+    "doge": Family(refusal="its choice of experts depends on later tokens", refused_with="is_moe"),
+    "gemma": Family(gated_mlp="GemmaMLP"),
     "gemma2": Family(gated_mlp="Gemma2MLP"),
-    "gemma3_text": Family(packs=True, gated_mlp="Gemma3MLP"),
-    "gpt2": Family(packs=True),
-    "llama": Family(packs=True, gated_mlp="LlamaMLP"),
+    "gemma3_text": Family(gated_mlp="Gemma3MLP"),
+    "kolibri1_1": Family(takes_padding=False),
+    "llama": Family(gated_mlp="LlamaMLP"),
     "llama4_text": Family(input_weighted_experts="Llama4TextExperts"),
-    "mistral": Family(packs=True, gated_mlp="MistralMLP"),
-    "mixtral": Family(packs=True),
-    "phi3": Family(packs=True),
-    "qwen2": Family(packs=True, gated_mlp="Qwen2MLP"),
-    "qwen3": Family(packs=True, gated_mlp="Qwen3MLP"),
-    "qwen3_moe": Family(packs=True),
+    "mistral": Family(gated_mlp="MistralMLP"),
+    "molmo2": Family(token_types=("mm_token_type_ids",)),
+    "prophetnet": Family(refusal="its predictions depend on how many tokens follow"),
+    "qwen2": Family(gated_mlp="Qwen2MLP"),
+    "qwen3": Family(gated_mlp="Qwen3MLP"),
+    "reformer": Family(refusal="it trains only on rows whose length is a multiple of its chunks"),
+    "xlnet": Family(refusal="each token sees those after it"),
 }
-PACKABLE = {name for name, family in FAMILIES.items() if family.packs}
+# The attention of these says all that it needs in its arguments, so sequences can lie end to end with no mask.
+# `make test-models` compares each with its own plain forward, and fails for one that passes and is not listed.
+_PACKING = """
+afmoe apertus apertus1p5 apertus1p5_text arcee aria aria_text axk1 aya_vision beam bert bert-generation biogpt bitnet
+chameleon codegen cohere cohere2 cohere2_moe cohere2_vision cohere_compass cohere_compass_text cosmos3_edge
+cosmos3_omni ctrl cwm dbrx deepseek_v2 deepseek_v3 deepseek_vl diffllama dory dots1 electra emu3 ergo ernie ernie4_5
+ernie4_5_moe ernie4_5_vl_moe exaone exaone4 exaone4_5 exaone_moe fast_vlm flex_olmo fuyu gemma gemma3 gemma3_text
+gemma3n gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text glm glm4 glm46v glm4_moe glm4_moe_lite
+glm4v glm4v_moe glm_ocr glmga got_ocr2 gpt2 gpt_bigcode gpt_neox gptj granite granite4_vision granite_docling
+granitemoe granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl hy_v3 hyperclovax
+hyperclovax_vision_v2 idefics2 idefics3 internlm3 internvl iquestcoder jais2 janus jetmoe kimi_k25 kolibri1 laguna
+lighton_ocr llama llava llava_next llava_next_video llava_onevision llava_onevision1_5 longcat_flash mellum minicpm3
+minicpm5_moe minimax_m2 ministral ministral3 mistral mistral3 mistral4 mixtral mllama modernbert-decoder molmo2 molmo3
+moshi moss_transcribe_diarize muse_glimmer muse_spark nanochat olmo olmo2 olmo3 olmoe opt ovis2 ovis2_5 paddleocr_vl
+param2moe perception_lm persimmon phi phi3 phi4_multimodal pp_chart2table qianfan_ocr qwen2 qwen2_5_omni_thinker
+qwen2_5_vl qwen2_vl qwen3 qwen3_moe qwen3_omni_moe_thinker qwen3_vl qwen3_vl_moe roc_bert sarvam_mla sarvam_moe
+seed_oss shieldgemma2 smollm3 smolvlm solar_open starcoder2 step3p7 video_llama_3 video_llava vipllava whisper youtu
+"""
+PACKABLE = set(_PACKING.split())
 GATED_MLPS = {family.gated_mlp for family in FAMILIES.values()} - {None}
 INPUT_WEIGHTED_EXPERTS = {family.input_weighted_experts for family in FAMILIES.values()} - {None}
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES.get(config.model_type, Family())
+
+
+def is_listed_as_packing(config: Any) -> bool:
+    """Says whether a model is listed as one that packs, and its language model too where that is a family itself."""
+    text = config.get_text_config()
+    is_family = type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return config.model_type in PACKABLE and (text.model_type in PACKABLE or not is_family)
 
 
 def is_library_code(module: Any) -> bool:

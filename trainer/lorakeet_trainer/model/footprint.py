@@ -1,55 +1,99 @@
 """Measures a model that has no weights yet."""
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from lorakeet.job import Spec
 from lorakeet.memory import MAX_LISTED_BLOCKS, Footprint
 from lorakeet.recipe import Lora
-from lorakeet_trainer.model.activations import activation_sizes, matrices
-from lorakeet_trainer.model.layers.experts import is_fused_experts, is_transposed
-from lorakeet_trainer.model.loading import storable
-from lorakeet_trainer.model.lora import trained_whole
-from lorakeet_trainer.model.skeleton import blocks_of, is_text, text_parameters
+from lorakeet_trainer.model.activations import activation_sizes
+from lorakeet_trainer.model.layers.storable import is_fused_experts, is_transposed, matrices, storable
+from lorakeet_trainer.model.lora import left_alone, trained_whole
+from lorakeet_trainer.model.run_config import RunConfig
+from lorakeet_trainer.model.skeleton import blocks_of, head_of, is_text, text_parameters
 from lorakeet_trainer.model.weights.formats import stored_bytes
 from lorakeet_trainer.storage.run_folder import Plan
 
 _DORA_COPIES = 6  # For its norms, peft holds up to this many float32 copies of a matrix.
 
 
-def _stored_matrices(skeleton: Any, lora: Lora) -> list[list[tuple[int, int, int]]]:
-    """Returns, for each block, the frozen matrices that can be quantized and offloaded."""
-    whole = trained_whole(skeleton, lora)
+class _Stack(NamedTuple):
+    """Matrices of one shape that can be quantized and offloaded."""
+
+    parameters: int
+    size: int
+    """Their bytes as they are stored, of which `scales` stay apart from the rest."""
+    scales: int
+    expanded_at_once: int
+    """This many of the parameters are expanded at a time."""
+
+
+def _stacks(config: RunConfig, item_size: int, quantization: str) -> list[list[_Stack]]:
+    """Returns those of each block."""
+    inputs = config.inputs
+    stored = inputs.prequantization
+    double = stored.double_quantization if stored else config.spec.model.double_quantization
+    whole = left_alone(inputs.skeleton, config.lora)
+    dense = set(config.selection.dense)
+
+    def stacks_of(name: str, module: nn.Module) -> Iterator[_Stack]:
+        fused = is_fused_experts(module)
+        kind = stored.kind_of(name, fused) if stored else "none" if name in dense else quantization
+        shapes = matrices(module)
+        for count, rows, columns in shapes:
+            size, scales = stored_bytes(kind, rows, columns, double, item_size)
+            at_once = rows * columns if fused else sum(map(math.prod, shapes))
+            yield _Stack(count * rows * columns, count * size, count * scales, at_once)
+
     return [
-        [matrix for module in storable(name, block, whole).values() for matrix in matrices(module)]
-        for name, block in blocks_of(skeleton).items()
+        [stack for item in storable(name, block, whole).items() for stack in stacks_of(*item)]
+        for name, block in blocks_of(inputs.skeleton).items()
     ]
 
 
-def block_sizes(skeleton: Any, spec: Spec, lora: Lora, item_size: int) -> list[int]:
+def block_sizes(config: RunConfig) -> list[int]:
     """Returns the bytes of each block's frozen weights, as they are stored."""
-    sizes = []
-    for block, stored in zip(blocks_of(skeleton).values(), _stored_matrices(skeleton, lora), strict=True):
-        plain = _count(block) - sum(n * a * b for n, a, b in stored)
-        sizes.append(plain * item_size + sum(n * stored_bytes(a, b, spec.model, item_size) for n, a, b in stored))
-    return sizes
+    return _block_sizes(config, config.dtype.itemsize, config.spec.model.quantization)
+
+
+def _block_sizes(config: RunConfig, item_size: int, quantization: str) -> list[int]:
+    blocks = zip(blocks_of(config.inputs.skeleton).values(), _stacks(config, item_size, quantization), strict=True)
+    return [
+        (_count(block) - sum(stack.parameters for stack in stacks)) * item_size + sum(stack.size for stack in stacks)
+        for block, stacks in blocks
+    ]
 
 
 def _count(module: Any) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _load_buffers(skeleton: Any, spec: Spec, item_size: int) -> int:
+def _load_buffers(config: RunConfig) -> int:
     """Returns the most host memory that one tensor takes on its way from the files, which are only mapped."""
+    skeleton = config.inputs.skeleton
+    item_size = config.dtype.itemsize
     # Files hold most models' experts one by one. transformers stacks them, and then joins the gates to the rest.
     experts = [module for module in skeleton.modules() if is_fused_experts(module) and not is_transposed(module)]
-    merged = max((2 * module.gate_up_proj.numel() for module in experts), default=0)
-    if str(skeleton.config.dtype) == f"torch.{spec.model.dtype}":
+    merged = max((2 * math.prod(matrices(module)[0]) for module in experts), default=0)
+    sizes = {name: parameter.numel() for name, parameter in skeleton.named_parameters() if is_text(name)}
+    if (stored := config.inputs.prequantization) and stored.kind_of("experts", True) != "none":
+        merged = 0
+        sizes = {name: size for name, size in sizes.items() if ".experts." not in name}
+    if str(skeleton.config.dtype) == f"torch.{config.spec.model.dtype}":
         return item_size * merged
     # A tensor is copied if it has another type in the file, which with `auto` depends on the GPU.
-    converted = max(parameter.numel() for name, parameter in skeleton.named_parameters() if is_text(name))
-    return item_size * max(merged, converted)
+    return item_size * max(merged, *sizes.values())
+
+
+def _merge_buffers(config: RunConfig) -> int:
+    """Returns what a merge holds of experts: two copies of their adapters, and of a fused tensor that it changes."""
+    inputs = config.inputs
+    fused = [module for module in inputs.skeleton.modules() if is_fused_experts(module)]
+    changed = fused if config.selection.experts or inputs.prequantization else []
+    adapters = 8 * config.plan.trainable_parameters if config.selection.experts else 0
+    return adapters + 4 * max((math.prod(matrices(module)[0]) for module in changed), default=0)
 
 
 def _weight_copies(skeleton: Any, lora: Lora, item_size: int, plan: Plan) -> int:
@@ -57,32 +101,40 @@ def _weight_copies(skeleton: Any, lora: Lora, item_size: int, plan: Plan) -> int
     copies = 0
     if plan.trained_rows:
         # peft copies the head to put those rows in it. The copy's gradient comes once the logits have been freed.
-        vocabulary, hidden = skeleton.get_output_embeddings().weight.shape
+        vocabulary, hidden = head_of(skeleton).weight.shape
         copies = item_size * vocabulary * (hidden + max(hidden - plan.most_targets, 0))
     # The gradient of a module that is trained in full is made apart, and then added to the step's.
     return copies + 4 * max((_count(skeleton.get_submodule(name)) for name in trained_whole(skeleton, lora)), default=0)
 
 
-def measure(skeleton: Any, spec: Spec, lora: Lora, item_size: int, plan: Plan) -> Footprint:
-    """Returns the footprint of a run whose weights and activations have `item_size` bytes each."""
+def measure(config: RunConfig) -> Footprint:
+    """Returns the footprint of a run whose weights and activations have the type `config.dtype`."""
+    spec = config.spec
+    skeleton = config.inputs.skeleton
+    lora = config.lora
+    plan = config.plan
     data = plan.data
-    sizes = block_sizes(skeleton, spec, lora, item_size)
-    stored = [matrix for block in _stored_matrices(skeleton, lora) for matrix in block]
-    largest_matrix = item_size * max((a * b for _, a, b in stored), default=0)
-    bits = {"none": 8 * item_size, "int8": 8, "nf4": 4}[spec.model.quantization]
-    in_nf4 = spec.model_copy(update={"model": spec.model.model_copy(update={"quantization": "nf4"})})
+    item_size = config.dtype.itemsize
+    sizes = block_sizes(config)
+    stacks = [stack for block in _stacks(config, item_size, spec.model.quantization) for stack in block]
+    largest_matrix = item_size * max((stack.expanded_at_once for stack in stacks), default=0)
+    in_blocks = _count(nn.ModuleList(blocks_of(skeleton).values()))
+    in_16_bits = 2 * _count(skeleton)
+    is_quantized = config.inputs.prequantization is not None
     step_examples = min(spec.training.batch_size, data.examples)
     return Footprint(
         block_count=len(sizes),
         block_weights=sum(sizes),
         largest_block=max(sizes),
         uneven_blocks=sizes if len(set(sizes)) > 1 and len(sizes) <= MAX_LISTED_BLOCKS else [],
-        nf4_weights=sum(block_sizes(skeleton, in_nf4, lora, item_size)),
-        block_scales=sum(n * (stored_bytes(a, b, spec.model, item_size) - a * b * bits // 8) for n, a, b in stored),
-        other_weights=(text_parameters(skeleton) - _count(nn.ModuleList(blocks_of(skeleton).values()))) * item_size,
-        download=2 * _count(skeleton),
+        nf4_weights=0 if is_quantized else sum(_block_sizes(config, item_size, "nf4")),
+        block_scales=sum(stack.scales for stack in stacks),
+        other_weights=(text_parameters(skeleton) - in_blocks) * item_size,
+        download=in_16_bits - 2 * in_blocks + sum(_block_sizes(config, 2, "none")),
+        expanded=in_16_bits if is_quantized else 0,
+        merge_buffers=_merge_buffers(config),
         largest_matrix=largest_matrix,
-        load_buffers=_load_buffers(skeleton, spec, item_size),
+        load_buffers=_load_buffers(config),
         trainable_parameters=plan.trainable_parameters,
         weight_copies=_weight_copies(skeleton, lora, item_size, plan),
         dora_copies=_DORA_COPIES * 4 * largest_matrix // item_size if lora.dora else 0,
@@ -92,5 +144,5 @@ def measure(skeleton: Any, spec: Spec, lora: Lora, item_size: int, plan: Plan) -
         largest_step_tokens=plan.largest_step_tokens,
         most_targets=plan.most_targets,
         target_share=data.target_tokens / data.tokens,
-        **activation_sizes(skeleton, lora, item_size),
+        **activation_sizes(skeleton, lora, config.selection, item_size),
     )

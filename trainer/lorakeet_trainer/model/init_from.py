@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +18,28 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import Lora
 from lorakeet_trainer.compat import peft
 from lorakeet_trainer.model import peft_settings
+from lorakeet_trainer.model.expert_files import adapted_experts, as_fused, fused_prefixes
 from lorakeet_trainer.model.finite import is_finite
 from lorakeet_trainer.model.inputs import Inputs
 from lorakeet_trainer.model.lora import (
     MAIN_ADAPTER,
+    PREFIX,
     UntiedLora,
     adapter_tensors,
     attach,
     embedding_names,
     is_tied,
-    target_names,
     trained_whole,
 )
 from lorakeet_trainer.model.peft_settings import MERGE_IT
+from lorakeet_trainer.model.skeleton import head_of
 from lorakeet_trainer.model.stored_tensors import matches_stored
+from lorakeet_trainer.model.targets import select, target_names
+from lorakeet_trainer.storage.run_folder import Selection
 from lorakeet_trainer.storage.source import Source
 from lorakeet_trainer.storage.store import file_digest
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
 # With `save_embedding_layers`, peft also writes these copies, on which the adapter's outputs do not depend.
@@ -63,6 +67,11 @@ class EarlierAdapter:
             raise self._failure(problem)
         if broken := next((key for key, tensor in self.tensors.items() if not is_finite(tensor)), None):
             raise self._failure(f"has infinite or NaN values in {broken}; start from an earlier checkpoint of it")
+        try:
+            self._config, self.tensors = as_fused(inputs.skeleton, self._config, self.tensors)
+        except (ValueError, RuntimeError) as error:
+            raise self._failure(f"does not fit this model's experts ({error}); {MERGE_IT}") from None
+        self._experts = adapted_experts(inputs.skeleton, self._config, self.tensors)
         warnings = [*peft_settings.warnings_of(self._config), *self._other_tokens()]
         self.warnings = [self._about(warning) for warning in warnings]
         self.lora = self._settle(lora)
@@ -96,6 +105,13 @@ class EarlierAdapter:
             parts.append(self._rows)
         return digest(parts)
 
+    def selection(self) -> Selection:
+        """Returns the layers that the job adapts, whose experts are laid out as this adapter's are."""
+        ours = select(self._inputs.skeleton, self.lora, self._inputs.trace)
+        if not (self._experts and self.lora.experts):
+            return ours
+        return Selection(adapted=ours.adapted, experts=self._experts, doubled=bool(self._config.get("rank_pattern")))
+
     def _settle(self, lora: Lora) -> Lora:
         """Returns the spec's `lora`, with the adapter's settings for the fields that it leaves unset."""
         theirs = {field: self._config.get(*setting) for field, setting in peft_settings.TAKEN.items()}
@@ -106,8 +122,12 @@ class EarlierAdapter:
                     f"has {name} {theirs[field]}, and the spec {getattr(lora, field)}; remove lora.{name}"
                 )
         # The targets come from the tensors' names, as the configuration may hold a pattern.
-        adapted = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in self.tensors if ".lora_" in key}
-        theirs |= {"target_modules": sorted(adapted), "modules_to_save": self._config.get("modules_to_save") or []}
+        adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in self.tensors if ".lora_" in key}
+        wrappers = {prefix.removeprefix(PREFIX) for prefix in fused_prefixes(self._experts).values()}
+        theirs |= {"modules_to_save": self._config.get("modules_to_save") or [], "experts": bool(self._experts)}
+        theirs["target_modules"] = sorted(adapted - wrappers)
+        if self._experts and lora.dropout:
+            raise self._failure("adapts experts, which peft cannot load with dropout; remove lora.dropout")
         settled = lora.model_copy(update={field: theirs[field] for field in theirs.keys() - lora.model_fields_set})
         view = self._as_peft_builds_it(adapted)
         if self._has_untied_ends(view):
@@ -115,12 +135,12 @@ class EarlierAdapter:
         targets = "target_parameters" if self._config.get("target_parameters") else "target_modules"
         for field, setting, resolve in (
             ("modules_to_save", "modules_to_save", trained_whole),
-            ("target_modules", targets, target_names),
+            ("target_modules", targets, partial(target_names, trace=self._inputs.trace)),
         ):
             try:
                 resolve(self._inputs.skeleton, settled)
             except Failure as failure:
-                if field in lora.model_fields_set:
+                if field in lora.model_fields_set or (field == "target_modules" and lora.target_pattern):
                     raise
                 cause = failure.message.partition(";")[0].partition(": ")[2] or failure.message
                 raise self._failure(f"has {setting} that this job cannot train ({cause}); {MERGE_IT}") from None
@@ -139,11 +159,11 @@ class EarlierAdapter:
                 view = attach(copy.deepcopy(self._inputs.skeleton), MAIN_ADAPTER, config)
         except (Failure, ValueError, TypeError, re.error) as error:
             raise self._failure(f"does not fit this job with its {named} ({error}); {fix}") from None
-        built = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in adapter_tensors(view, MAIN_ADAPTER)}
+        built = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in adapter_tensors(view, MAIN_ADAPTER)}
         if unused := adapted - built:
             raise self._failure(f"does not fit this job: peft does not find {min(unused)} by its {named}; {fix}")
         for name in sorted(adapted):
-            layer = view.get_submodule(_PREFIX + name)
+            layer = view.get_submodule(PREFIX + name)
             # peft takes every parameter for (outputs, inputs), which these layers' weights are not.
             if hasattr(layer, "parameter_name") and isinstance(layer.get_base_layer(), Conv1D | nn.Embedding):
                 raise self._failure(f"adapts {name} through target_parameters, which transposes it; {MERGE_IT}")
@@ -151,12 +171,12 @@ class EarlierAdapter:
 
     def _has_untied_ends(self, view: Any) -> bool:
         """Says whether the adapter has trained the embeddings and the head apart, where the base model ties them."""
-        ends = view.get_input_embeddings(), view.get_output_embeddings()
+        ends = view.get_input_embeddings(), head_of(view)
         if not is_tied(self._inputs.skeleton) or ends[0].weight is ends[1].weight:
             return False
         if not any(isinstance(end, peft.utils.ModulesToSaveWrapper) for end in ends):
             return False
-        one, other = (self.tensors.get(f"{_PREFIX}{name}.weight") for name in embedding_names(self._inputs.skeleton))
+        one, other = (self.tensors.get(f"{PREFIX}{name}.weight") for name in embedding_names(self._inputs.skeleton))
         return one is None or other is None or not torch.equal(one, other)
 
     def _trained_rows(self) -> dict[str, list[int]]:
@@ -164,7 +184,7 @@ class EarlierAdapter:
         stated = self._config.get("trainable_token_indices") or []
         by_module = stated if isinstance(stated, dict) else {"": stated}
         found = {}
-        embedding, head = (f"{_PREFIX}{name}{_ROWS}" for name in embedding_names(self._inputs.skeleton))
+        embedding, head = (f"{PREFIX}{name}{_ROWS}" for name in embedding_names(self._inputs.skeleton))
         has_both = is_tied(self._inputs.skeleton) and {embedding, head} <= self.tensors.keys()
         if has_both and torch.equal(self.tensors[embedding], self.tensors[head]):
             del self.tensors[head]  # With `save_embedding_layers`, peft writes the tied rows twice.
@@ -184,7 +204,7 @@ class EarlierAdapter:
         skeleton = self._inputs.skeleton
         ends = set(embedding_names(skeleton))
         untied_and_frozen = isinstance(self.lora, UntiedLora) and ends - trained_whole(skeleton, self.lora)
-        if not (untied_and_frozen or ends & target_names(skeleton, self.lora)):
+        if not (untied_and_frozen or ends & target_names(skeleton, self.lora, self._inputs.trace)):
             return dict(sorted((theirs | rows).items()))
         if theirs or self._inputs.spec.tokenizer.add_tokens or any(rows[row] != [row] for row in rows):
             setting = "modules_to_save" if untied_and_frozen else "target_modules"
@@ -198,7 +218,7 @@ class EarlierAdapter:
         theirs = {key: tuple(tensor.shape) for key, tensor in self.tensors.items() if not _UNUSED_COPY.search(key)}
         skeleton = self._inputs.skeleton
         base = {name for name, _ in skeleton.named_parameters(remove_duplicate=False)}
-        copies = {key: _WRAPPERS.sub("", key.removeprefix(_PREFIX)) for key in sorted(theirs.keys() - ours.keys())}
+        copies = {key: _WRAPPERS.sub("", key.removeprefix(PREFIX)) for key in sorted(theirs.keys() - ours.keys())}
         copies = {key: name for key, name in copies.items() if name in base}
         for key in sorted((ours.keys() | theirs.keys()) - copies.keys()):
             # The job may train more rows than the adapter has.
@@ -221,7 +241,7 @@ class EarlierAdapter:
         """Says whether a copy of a frozen parameter, which peft would load over it, differs by rounding at most."""
         skeleton = self._inputs.skeleton
         parameter: nn.Parameter = skeleton.get_parameter(name)
-        owners = {key: skeleton.get_submodule(key.removeprefix(_PREFIX).removesuffix(_ROWS)) for key in self._rows}
+        owners = {key: skeleton.get_submodule(key.removeprefix(PREFIX).removesuffix(_ROWS)) for key in self._rows}
         replaced = {row for key, owner in owners.items() if owner.weight is parameter for row in self._rows[key]}
         # Rows beyond the base's matter only where the adapter has no trained row to put in their place.
         if saved.shape[1:] != parameter.shape[1:] or len(saved) < len(parameter):

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.compat import BaseTunerLayer, PeftLoraLinear
-from lorakeet_trainer.model.layers.experts import EXPERT_TENSORS, PerExpert
-from lorakeet_trainer.model.layers.linear import fuse_adapters, transposed_if_conv1d
+from lorakeet_trainer.model.layers.experts import PerExpert, fuse_expert_adapters
+from lorakeet_trainer.model.layers.linear import fuse_adapters
+from lorakeet_trainer.model.layers.storable import by_output
 from lorakeet_trainer.model.lora import attach
-from lorakeet_trainer.model.weights.formats import StoredWeight, stand_in
+from lorakeet_trainer.model.stand_ins import stand_in
+from lorakeet_trainer.model.weights.formats import StoredWeight
 from lorakeet_trainer.model.weights.sharding import gathered
 
 
@@ -21,7 +22,6 @@ def inject(model: Any, blocks: list[nn.Module], name: str, config: Any, dtype: t
     """Adds an adapter to a base model or to peft's view of one, and returns that view with the adapter active."""
     with _shapes_only(model):
         adapted = attach(model, name, config)
-    _refuse_offloaded_experts(adapted, name)
     if config.use_dora:
         _set_magnitudes(blocks, name)
     for module in adapted.modules():
@@ -31,16 +31,8 @@ def inject(model: Any, blocks: list[nn.Module], name: str, config: Any, dtype: t
             # A trained copy is float32. Every block would carry that on, and a CPU's 16-bit layer norm refuses it.
             module.register_forward_hook(lambda _, __, output: output.to(dtype))
     fuse_adapters(adapted)
+    fuse_expert_adapters(adapted)
     return adapted
-
-
-def _refuse_offloaded_experts(adapted: Any, name: str) -> None:
-    """Raises a Failure where peft would adapt fused experts, and has missed some because they are offloaded."""
-    wanted = set(EXPERT_TENSORS).intersection(adapted.peft_config[name].target_parameters or ())
-    if wanted and any(isinstance(module, PerExpert) for module in adapted.modules()):
-        problem = "lora.targetModules also selects this model's routed experts, which cannot be trained while offloaded"
-        fix = "name only the attention's layers there, set model.quantization, or use more memory without offload"
-        raise Failure(Reason.INVALID_SPEC, f"{problem}; {fix}")
 
 
 @contextmanager
@@ -56,8 +48,17 @@ def _shapes_only(model: nn.Module) -> Iterator[None]:
         for attribute, parameter in module.named_parameters(recurse=False)
         if isinstance(parameter, DTensor)
     ]
+    stacks: list[tuple[nn.Module, str, Any]] = [
+        (module, attribute, matrices)
+        for module in model.modules()
+        if isinstance(module, PerExpert) and hasattr(module, "stored")
+        for attribute, matrices in cast(Any, module.stored).items()
+    ]
     for weight in stored:
         weight.shapes_only = True
+    for module, attribute, matrices in stacks:
+        whole = by_output(module, matrices[0].expand().expand(len(matrices), -1, -1))
+        module.register_parameter(attribute, nn.Parameter(whole, requires_grad=False))
     for module, attribute, parameter in sharded:
         whole = stand_in(parameter.shape, parameter.dtype, parameter.device)
         module.register_parameter(attribute, nn.Parameter(whole, requires_grad=False))
@@ -66,6 +67,8 @@ def _shapes_only(model: nn.Module) -> Iterator[None]:
     finally:
         for weight in stored:
             weight.shapes_only = False
+        for module, attribute, _ in stacks:
+            delattr(module, attribute)
         for module, attribute, parameter in sharded:
             module.register_parameter(attribute, parameter)
 
@@ -77,5 +80,5 @@ def _set_magnitudes(blocks: list[nn.Module], name: str) -> None:
         with gathered(block):
             for layer in block.modules():
                 if isinstance(layer, PeftLoraLinear) and name in layer.lora_magnitude_vector:
-                    matrix = transposed_if_conv1d(layer.base_layer, layer.base_layer.weight)
+                    matrix = by_output(layer.base_layer, layer.base_layer.weight)
                     layer.lora_magnitude_vector[name].weight.copy_(torch.linalg.norm(matrix, dim=1))

@@ -1,7 +1,7 @@
 """Opens what a job starts from: the model's configuration and its tokenizer. No weights are read."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,16 @@ import transformers
 from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
+from lorakeet.recipe import BaseModelSpec
 from lorakeet.version import __version__
 from lorakeet_trainer.data.chat_template import Templates, read_templates
 from lorakeet_trainer.data.tokenizer_files import load_tokenizer, save_tokenizer
 from lorakeet_trainer.data.vocabulary import Vocabulary, model_stop_ids
+from lorakeet_trainer.model.config import load_config, without_overrides
 from lorakeet_trainer.model.lora import trained_whole
-from lorakeet_trainer.model.skeleton import build_skeleton, load_config, max_positions
+from lorakeet_trainer.model.skeleton import build_skeleton, head_of, is_text, max_positions
+from lorakeet_trainer.model.tracing import Trace, trace
+from lorakeet_trainer.model.weights.prequantized import Prequantization, prequantization_of
 from lorakeet_trainer.storage.source import Source
 
 
@@ -28,6 +32,15 @@ class Inputs:
     skeleton: Any
     vocabulary: Vocabulary
     max_length: int
+    prequantization: Prequantization | None
+
+    @cached_property
+    def trace(self) -> Trace | None:
+        return trace(self.skeleton)
+
+    def runs(self, name: str) -> bool:
+        """Says whether a module may run on text. Gemma 3n's embeddings of images and sounds do, whatever the input."""
+        return is_text(name) or (self.trace is not None and name in self.trace.ran)
 
     def identity(self) -> Json:
         """Returns what a run's id covers of the model and the tokenizer, beyond the recipe and the tokens."""
@@ -42,7 +55,7 @@ class Inputs:
 
     def _trains_all_rows(self) -> bool:
         whole = {self.skeleton.get_submodule(name) for name in trained_whole(self.skeleton, self.spec.lora)}
-        return whole >= {self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()}
+        return whole >= {self.skeleton.get_input_embeddings(), head_of(self.skeleton)}
 
     def pin(self, identity: Json) -> None:
         """Takes the text of `chatTemplateFrom` from a run's identity, so that its source is not read again."""
@@ -60,13 +73,35 @@ def open_inputs(spec: Spec, scratch: Path, commit: str | None = None) -> Inputs:
     transformers.logging.disable_progress_bar()
     source = Source(spec.model, scratch / "model", commit=commit)
     config = load_config(source.folder, spec.model)
-    skeleton = build_skeleton(config, spec.model)
+    prequantization = prequantization_of(source.folder, spec.model)
+    skeleton = (
+        _overridden_skeleton(config, source, spec.model)
+        if spec.model.config_overrides
+        else build_skeleton(config, spec.model)
+    )
     tokenizer = load_tokenizer(source.folder, spec.model.uri, spec.model.trust_remote_code)
     rows = skeleton.get_input_embeddings().num_embeddings
     templates = partial(_templates, spec, source, scratch)
     vocabulary = Vocabulary(tokenizer, spec.tokenizer, rows, model_stop_ids(source.folder, config), templates)
     limit = spec.training.max_length
-    return Inputs(spec, source, config, skeleton, vocabulary, min(limit, max_positions(config) or limit))
+    max_length = min(limit, max_positions(config) or limit)
+    return Inputs(spec, source, config, skeleton, vocabulary, max_length, prequantization)
+
+
+def _overridden_skeleton(config: Any, source: Source, spec: BaseModelSpec) -> Any:
+    """Raises a Failure if the overrides give no model, or one with a parameter that its files cannot have."""
+    plain = without_overrides(spec)
+    stored = build_skeleton(load_config(source.folder, plain), plain).state_dict()
+    try:
+        skeleton = build_skeleton(config, spec)
+    except Exception as error:  # The model's code meets the values first.
+        problem = f"model.configOverrides: transformers cannot build the model with these ({error!r})"
+        raise Failure(Reason.INVALID_SPEC, f"{problem}; correct their values") from None
+    for name, parameter in skeleton.named_parameters():
+        if name not in stored or stored[name].shape != parameter.shape:
+            problem = f"model.configOverrides: the files of {spec.uri} have no {name} of shape {list(parameter.shape)}"
+            raise Failure(Reason.INVALID_SPEC, f"{problem}; override only settings that leave the weights as they are")
+    return skeleton
 
 
 def _templates(spec: Spec, model: Source, scratch: Path) -> Templates:

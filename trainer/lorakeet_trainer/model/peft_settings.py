@@ -1,6 +1,7 @@
 """The table of what each setting in an `adapter_config.json` means for a job that continues from that adapter."""
 
 from lorakeet.base import Json
+from lorakeet_trainer.model.lora import doubled_patterns
 
 # The job takes these, under the names of the spec's fields. Each comes with peft's default.
 TAKEN = {"rank": ("r", 8), "alpha": ("lora_alpha", 8), "rs_lora": ("use_rslora", False), "dora": ("use_dora", False)}
@@ -54,16 +55,18 @@ def refusal(config: Json) -> str | None:
         return f"has peft_type {kind}, and only LORA can be continued; {_AFRESH}"
     if str(start := config.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
         return f"has init_lora_weights {start}, which changes the base model's weights; {MERGE_IT}"
+    rank, alpha = (config.get(*TAKEN[field]) for field in ("rank", "alpha"))
+    if type(rank) is not int or rank < 1 or type(alpha) not in (int, float):
+        return f"has r {rank!r} and lora_alpha {alpha!r}; give both as numbers in adapter_config.json"
+    doubled = doubled_patterns(rank, alpha)
+    is_doubled = config.get("target_parameters") and all(config.get(name) == doubled[name] for name in doubled)
     for name, value in config.items():
-        if name in _REFUSED and value:
+        if name in _REFUSED and value and not (is_doubled and name in doubled):
             return f"sets {name}, which {_REFUSED[name]}"
         # peft switches a variant on with a flag, a list or a section.
         if name not in KNOWN and value and isinstance(value, bool | list | dict):
             fix = f"if it leaves the adapter's outputs alone, delete it from adapter_config.json, and else {MERGE_IT}"
             return f"sets {name}, which this version of Lorakeet does not know; {fix}"
-    rank, alpha = (config.get(*TAKEN[field]) for field in ("rank", "alpha"))
-    if type(rank) is not int or rank < 1 or type(alpha) not in (int, float):
-        return f"has r {rank!r} and lora_alpha {alpha!r}; give both as numbers in adapter_config.json"
     return None
 
 

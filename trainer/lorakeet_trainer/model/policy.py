@@ -1,6 +1,7 @@
 """One loaded base model, and any number of adapters on it."""
 
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -17,13 +18,16 @@ from lorakeet.recipe import Lora
 from lorakeet_trainer.data.sequence import Sequence, shortest_sequence
 from lorakeet_trainer.device import Device
 from lorakeet_trainer.model.adapter import Adapter
+from lorakeet_trainer.model.families import family_of
 from lorakeet_trainer.model.injection import inject
 from lorakeet_trainer.model.layers.attention import Attention, Packing
 from lorakeet_trainer.model.layers.compiled import Compiler
 from lorakeet_trainer.model.layers.logprobs import target_logprobs
 from lorakeet_trainer.model.lora import lora_config, trainable
 from lorakeet_trainer.model.run_config import RunConfig
-from lorakeet_trainer.model.skeleton import blocks_of
+from lorakeet_trainer.model.skeleton import blocks_of, head_of
+from lorakeet_trainer.model.targets import select
+from lorakeet_trainer.storage.run_folder import Selection
 
 # These are the positions whose logits this thread's forward pass needs.
 _positions: ContextVar[Tensor | None] = ContextVar("positions", default=None)
@@ -65,6 +69,7 @@ class Policy:
         self.device = device
         self.sharded = placement.strategy == "shard"
         self.blocks: list[Any] = [model.get_submodule(name) for name in blocks_of(config.inputs.skeleton)]
+        self.traced = config.plan.traced
         self.peft_model: Any = None
         """This is peft's view of `model`, once there is an adapter."""
         self._config = config
@@ -72,19 +77,21 @@ class Policy:
         self._dtype = config.dtype
         self._compiler = compiler
         self._in_use: tuple[Adapter | None, bool] | None = None
-        self._head_hook = model.get_output_embeddings().register_forward_pre_hook(_keep_needed_positions)
+        self._head_hook = head_of(model).register_forward_pre_hook(_keep_needed_positions)
 
-    def add_adapter(self, name: str, lora: Lora) -> Adapter:
+    def add_adapter(self, name: str, lora: Lora, selection: Selection | None = None) -> Adapter:
         """Adds an adapter that changes nothing yet. Its first values are drawn from torch's generator.
 
-        Every adapter also trains the embeddings of the run's new tokens.
+        It is on the layers of `selection`, or else on those that `lora` stands for. Every adapter also trains the
+        embeddings of the run's new tokens.
         """
-        quantized = self._config.spec.model.quantization != "none"
-        settings = lora_config(self._config.inputs.skeleton, lora, list(self._config.plan.trained_rows), quantized)
+        inputs = self._config.inputs
+        selection = selection or select(inputs.skeleton, lora, inputs.trace)
+        settings = lora_config(inputs.skeleton, lora, selection, list(self._config.plan.trained_rows))
         # peft may wrap or copy the head, and the hook belongs on the outermost module alone.
         self._head_hook.remove()
         self.peft_model = inject(self.peft_model or self.model, self.blocks, name, settings, self._dtype)
-        self._head_hook = self.model.get_output_embeddings().register_forward_pre_hook(_keep_needed_positions)
+        self._head_hook = head_of(self.model).register_forward_pre_hook(_keep_needed_positions)
         self._in_use = None
         return Adapter(name, self.peft_model, trainable(self.peft_model), self._dtype)
 
@@ -112,6 +119,7 @@ class Policy:
         """
         self.use(adapter, torch.is_grad_enabled())
         ids, is_target, inputs = self._packed(sequences) if self.attention.packed else self._padded(sequences)
+        inputs |= {name: self.device.send(np.zeros_like(ids)) for name in family_of(self.model.config).token_types}
         # A sequence's first token is never a target, so the position before a target is in the same sequence.
         targets = np.flatnonzero(is_target)
         _positions.set(self.device.send(targets - 1))
@@ -208,7 +216,15 @@ class Policy:
         # These two kinds of rotary embedding remember the length of the last input.
         if "longrope" in str(self._rope) or "dynamic" in str(self._rope):
             return False
-        before = torch.get_rng_state()
+        self.use(adapter, True)
+        random_state = torch.get_rng_state()
+        before = self._attributes()
         with torch.enable_grad():
             self.logprobs([shortest_sequence()], adapter)
-        return torch.equal(before, torch.get_rng_state())
+        after = self._attributes()
+        is_unchanged = len(before) == len(after) and all(map(operator.is_, before, after))
+        return is_unchanged and torch.equal(random_state, torch.get_rng_state())
+
+    def _attributes(self) -> list[object]:
+        """Returns all that the modules hold. Some keep what one layer passes to another there."""
+        return [value for one in self.model.modules() for value in (*vars(one).values(), *one.buffers(recurse=False))]

@@ -1,14 +1,16 @@
 """Everything that decides what a run trains."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from lorakeet.job import Spec
 from lorakeet.recipe import Lora
+from lorakeet_trainer.model.first_release import first_selection
 from lorakeet_trainer.model.init_from import EarlierAdapter
 from lorakeet_trainer.model.inputs import Inputs
-from lorakeet_trainer.storage.run_folder import Plan
+from lorakeet_trainer.storage.run_folder import Plan, Selection
 
 
 @dataclass(frozen=True)
@@ -25,3 +27,7 @@ class RunConfig:
     def lora(self) -> Lora:
         """Returns the spec's `lora`, with the settings that `initFrom` supplies."""
         return self.earlier.lora if self.earlier else self.spec.lora
+
+    @cached_property
+    def selection(self) -> Selection:
+        return self.plan.selection or first_selection(self.inputs.skeleton, self.spec.model, self.lora)

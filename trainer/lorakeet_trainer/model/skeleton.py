@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from pathlib import Path
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import BaseModelSpec
+from lorakeet_trainer.model.absent_towers import leave_out_timm_towers
+from lorakeet_trainer.model.families import family_of
 
 # A config.json may name kernels that transformers would fetch from the Hub and run. These options take its defaults.
 BUILT_IN_KERNELS: dict[str, Any] = {"attn_implementation": None, "experts_implementation": None}
@@ -22,46 +24,68 @@ _POSITION_LIMITS = ("max_seq_len", "max_target_positions", "n_positions", "max_s
 _ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)(\.|$)")
 
 
-def load_config(folder: Path, spec: BaseModelSpec) -> Any:
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
-    except Exception as error:  # Validation raises many kinds.
-        if "trust_remote_code" in str(error):
-            message = f"{spec.uri} needs its own Python code; read that code, then set model.trustRemoteCode to true"
-            raise Failure(Reason.INVALID_SPEC, message) from None
-        brief = str(error).strip().partition("\n\n")[0]
-        raise Failure(Reason.MODEL_NOT_FOUND, f"cannot use the config.json of {spec.uri}: {brief}") from None
-    if getattr(config, "quantization_config", None):
-        message = f"{spec.uri} is already quantized; use the 16-bit model and set model.quantization"
-        raise Failure(Reason.INVALID_SPEC, message)
-    return config
-
-
 def auto_class(config: Any) -> Any:
     """Returns the class that loads a model. A multimodal one keeps its own, as servers expect its names."""
     declared = (config.architectures or [""])[0]
-    if (
-        declared.endswith("ForConditionalGeneration")
-        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_listed_so = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map")
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (
+        declared.endswith("ForConditionalGeneration") or is_listed_so
     ):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
 def build_skeleton(config: Any, spec: BaseModelSpec) -> Any:
-    refusal = Failure(Reason.INVALID_SPEC, f"{spec.uri} is a {config.model_type} model, not a causal language model")
+    """Returns the model with no weights, or raises a Failure if it cannot learn to predict the next token."""
+
+    def refusal(cause: str) -> Failure:
+        problem = f"{spec.uri} ({config.model_type}) is not a causal language model"
+        return Failure(Reason.INVALID_SPEC, f"{problem}: {cause}; use another model")
+
+    family = family_of(config)
+    if family.refusal and (not family.refused_with or getattr(config, family.refused_with)):
+        raise refusal(family.refusal)
+    if config.is_encoder_decoder:
+        raise refusal("it is an encoder with a decoder")
     # BERT and its kin have a causal class too, which would see the future with these weights' configuration.
     encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if config.is_encoder_decoder or encoder:
-        raise refusal
+    if (encoder and not getattr(config, "causal", False)) or attends_both_ways(config):
+        raise refusal("each token sees those after it")
+    leave_out_timm_towers(config)
     try:
         with torch.device("meta"):
             options = BUILT_IN_KERNELS | {"trust_remote_code": spec.trust_remote_code}
-            return auto_class(config).from_config(copy.deepcopy(config), **options)
+            model = auto_class(config).from_config(copy.deepcopy(config), **options)
     except ValueError as error:
-        raise (
-            refusal if "Unrecognized configuration" in str(error) else Failure(Reason.INVALID_SPEC, str(error))
-        ) from None
+        if "Unrecognized configuration" in str(error):
+            raise refusal("transformers has no class for it that generates text") from None
+        raise Failure(Reason.INVALID_SPEC, str(error)) from None
+    if language_model_of(model) is None:
+        raise refusal("it has no head that predicts tokens")
+    return model
+
+
+def attends_both_ways(config: Any) -> bool:
+    """Says whether text is set to see later text. With "vision", only the tokens of an image see each other so."""
+    return getattr(config, "use_bidirectional_attention", None) in (True, "all")
+
+
+def language_model_of(model: Any) -> Any:
+    """Returns the model, or the part of it that knows its head where the whole does not. It may be None."""
+    parts = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
+    return next((part for part in parts if part.get_output_embeddings() is not None), None)
+
+
+def head_of(model: Any) -> Any:
+    return language_model_of(model).get_output_embeddings()
+
+
+def shared_parameters(model: nn.Module) -> dict[str, list[str]]:
+    """Returns all the names of each parameter that has several, under each of them."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    return {name: group for group in names.values() if len(group) > 1 for name in group}
 
 
 def is_text(name: str) -> bool:
@@ -83,9 +107,17 @@ def blocks_of(model: Any) -> dict[str, nn.Module]:
     return {f"{name}.{index}": layer for index, layer in enumerate(layers)}
 
 
+def is_inside(name: str, outer: str) -> bool:
+    return f"{name}.".startswith(f"{outer}.")
+
+
+def is_router(name: str) -> bool:
+    return bool(_ROUTER.search(name))
+
+
 def is_linear(name: str, module: nn.Module) -> bool:
     """Says whether a module is a projection of the text model. A router is not: its rounding changes the experts."""
-    return isinstance(module, nn.Linear | Conv1D) and is_text(name) and not _ROUTER.search(name)
+    return isinstance(module, nn.Linear | Conv1D) and is_text(name) and not is_router(name)
 
 
 def name_of(model: nn.Module, module: nn.Module) -> str:

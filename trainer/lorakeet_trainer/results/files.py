@@ -14,6 +14,8 @@ from lorakeet.reports import Notice
 from lorakeet.status import Progress, utc_now
 from lorakeet.uris import without_queries
 from lorakeet_trainer.model.adapter import Adapter
+from lorakeet_trainer.model.config import config_changes
+from lorakeet_trainer.model.expert_files import as_published
 from lorakeet_trainer.model.inputs import Inputs, versions
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import auto_class
@@ -62,6 +64,8 @@ def write_results(
         model_class=auto_class(inputs.config).__name__,
         embedding_rows=inputs.vocabulary.size if plan.trained_rows else None,
         row_kind=plan.row_kind,
+        stored_quantization=inputs.prequantization.kind if inputs.prequantization else None,
+        config_changes=config_changes(inputs.source.folder, config.spec.model) or None,
     )
     result = Result(
         run_id=run.run_id,
@@ -89,8 +93,9 @@ def _write_adapter(config: RunConfig, adapter: Adapter, results: Path) -> None:
     """Writes the folder that peft and servers load."""
     folder = results / "adapter"
     folder.mkdir(parents=True)
-    safetensors.torch.save_file(adapter.peft_tensors(), results / ADAPTER_FILE, {"format": "pt"})
-    write_peft_config(config.inputs, adapter.peft_config, folder)
+    settings, tensors = as_published(config.inputs.skeleton, adapter.peft_config, adapter.peft_tensors())
+    safetensors.torch.save_file(tensors, results / ADAPTER_FILE, {"format": "pt"})
+    write_peft_config(config.inputs, settings, folder)
     config.inputs.save_tokenizer(config.plan.contents, folder)
     write_generation_config(config.inputs, config.plan.stop_ids, results / GENERATION_FILE)
 
@@ -121,6 +126,10 @@ def _recorded_spec(spec: Spec) -> Json:
     for unused, used in (("epochs", "maxSteps"), ("warmupRatio", "warmupSteps")):
         if used in recorded["training"]:
             del recorded["training"][unused]
+    if spec.lora.target_pattern:
+        del recorded["lora"]["targetModules"]
+    if not spec.model.config_overrides:
+        del recorded["model"]["configOverrides"]  # The first release reads this section, and knows no such field.
     return recorded
 
 

@@ -3,6 +3,8 @@
 from lorakeet.uris import split_uri
 from lorakeet_trainer.storage.run_folder import Result
 
+_EXPANDING: dict[str | None, str] = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+
 
 def loading_code(result: Result, adapter: str) -> str:
     model = result.spec["model"]
@@ -10,7 +12,10 @@ def loading_code(result: Result, adapter: str) -> str:
     rows = result.training.embedding_rows
     scheme = split_uri(model["uri"])[0]
     trust = ", trust_remote_code=True" if model["trustRemoteCode"] else ""
-    if scheme in ("hf", "") and auto == "AutoModelForCausalLM":
+    # peft cannot adapt weights in these formats, so transformers is asked to expand them.
+    expanding = _EXPANDING.get(result.training.stored_quantization)
+    changes = result.training.config_changes or {}
+    if scheme in ("hf", "") and auto == "AutoModelForCausalLM" and not (expanding or changes):
         lines = [
             "from peft import AutoPeftModelForCausalLM",
             "from transformers import AutoTokenizer, GenerationConfig",
@@ -19,8 +24,11 @@ def loading_code(result: Result, adapter: str) -> str:
     else:
         base = model["uri"].removeprefix("hf://") if scheme in ("hf", "") else f"a local copy of {model['uri']}"
         revision = f", revision={result.inputs['modelCommit']!r}" if scheme == "hf" else ""
-        lines = ["from peft import PeftModel", f"from transformers import {auto}, AutoTokenizer, GenerationConfig"]
-        lines += [f"adapter = {adapter!r}", f"base = {auto}.from_pretrained({base!r}{revision}{trust})"]
+        names = ", ".join(filter(None, (auto, "AutoTokenizer", "GenerationConfig", expanding)))
+        options = f", quantization_config={expanding}(dequantize=True)" if expanding else ""
+        options += f", **{changes!r}" if changes else ""
+        lines = ["from peft import PeftModel", f"from transformers import {names}"]
+        lines += [f"adapter = {adapter!r}", f"base = {auto}.from_pretrained({base!r}{revision}{trust}{options})"]
         lines += [f"base.resize_token_embeddings({rows})"] if rows else []
         lines.append("model = PeftModel.from_pretrained(base, adapter)")
     lines.append(f"tokenizer = AutoTokenizer.from_pretrained(adapter{trust})")

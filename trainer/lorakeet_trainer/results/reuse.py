@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import safe_open
 
 from lorakeet.base import Json
+from lorakeet_trainer.model.expert_files import as_published
 from lorakeet_trainer.model.inputs import Inputs
 from lorakeet_trainer.model.lora import MAIN_ADAPTER, adapter_tensors
 from lorakeet_trainer.results.files import write_generation_config, write_peft_config
@@ -74,17 +75,15 @@ class Reuse:
         folder = root / "adapter"
         folder.mkdir(parents=True)
         write_generation_config(self.inputs, self.inputs.vocabulary.stop_ids(), root / GENERATION_FILE)
-        if _PEFT_CONFIG in damaged and self._has_the_jobs_shapes(adapter):
-            write_peft_config(self.inputs, self.adapted.peft_config[MAIN_ADAPTER], folder)
+        if _PEFT_CONFIG in damaged:
+            fused = self.adapted.peft_config[MAIN_ADAPTER], adapter_tensors(self.adapted, MAIN_ADAPTER)
+            settings, tensors = as_published(self.inputs.skeleton, *fused)
+            # Edited stop tokens can change what the job trains, and then its settings do not describe these weights.
+            if _stored_shapes(adapter) == {name: list(tensor.shape) for name, tensor in tensors.items()}:
+                write_peft_config(self.inputs, settings, folder)
         if set(damaged) - {_PEFT_CONFIG, GENERATION_FILE}:
             self.inputs.save_tokenizer(result.inputs, folder)
         return {path.relative_to(root).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-
-    def _has_the_jobs_shapes(self, adapter: Path) -> bool:
-        """Says whether the job's settings describe the stored weights. Edited stop tokens can change what it trains."""
-        with safe_open(adapter / Path(ADAPTER_FILE).name, "pt") as opened:
-            stored = {name: opened.get_slice(name).get_shape() for name in opened.offset_keys()}
-        return stored == {name: list(one.shape) for name, one in adapter_tensors(self.adapted, MAIN_ADAPTER).items()}
 
     def _replace(self, result: Result, fresh: dict[str, Path], damaged: list[str]) -> None:
         """Puts the fresh files in the run, and keeps a copy of each that was different."""
@@ -104,6 +103,11 @@ class Reuse:
             problem = f"run {run.run_id} has lost or changed files, which are written again with no training"
             fix = f"; what was there is kept in {kept}; to ship other settings, edit a copy of the adapter's folder"
             self.notify("RunDamaged", f"{problem}: {', '.join(names)}{fix if present else ''}")
+
+
+def _stored_shapes(adapter: Path) -> dict[str, list[int]]:
+    with safe_open(adapter / Path(ADAPTER_FILE).name, "pt") as opened:
+        return {name: opened.get_slice(name).get_shape() for name in opened.offset_keys()}
 
 
 def _needs_version_5(tokenizer: Json) -> bool:

@@ -65,6 +65,19 @@ class File(Model):
         return cls(sha256=file_digest(path), size=path.stat().st_size)
 
 
+class Selection(Model):
+    """The layers of a model that a run adapts and quantizes, by their names."""
+
+    adapted: list[str]
+    """The linear layers and embeddings that get an adapter."""
+    experts: list[str] = Field(default=[])
+    """The fused tensors of routed experts that get one."""
+    doubled: bool = False
+    """Whether the experts' `gate_up_proj` has twice the rank and alpha, as peft gives it when it joins the two."""
+    dense: list[str] = Field(default=[])
+    """The modules that `model.quantization` passes over, in a run that the first release began."""
+
+
 class Plan(Stored):
     """The content of `tokens/plan.json`, which is what the check settled."""
 
@@ -83,6 +96,10 @@ class Plan(Stored):
     """The form of the first row, so that `lorakeet chat` can ask in the same form."""
     notices: list[Notice] = Field(default=[])
     """The check's warnings, for the report."""
+    selection: Selection | None = None
+    """This is None where the first release's check wrote the plan."""
+    traced: bool = False
+    """Whether the check has found that a gradient can reach each adapter."""
 
 
 class TrainingRecord(Model):
@@ -97,6 +114,10 @@ class TrainingRecord(Model):
     embedding_rows: int | None = None
     """The size of the vocabulary, where rows of the embeddings were trained."""
     row_kind: str | None = None
+    stored_quantization: str | None = None
+    """The format of the base model's files, if they are quantized."""
+    config_changes: Json | None = None
+    """What `model.configOverrides` comes to, as arguments of `from_pretrained`."""
 
 
 class Result(Stored):

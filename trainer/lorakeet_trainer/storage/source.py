@@ -26,6 +26,10 @@ _INDEX = "model.safetensors.index.json"
 _SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _SAMPLE_BYTES = 4096
 NAMED_TEMPLATES = "additional_chat_templates"
+USABLE_FORMATS = (
+    "use the 16-bit model that it was made from, with model.quantization: nf4 to save memory, or a release of it in "
+    "safetensors with bitsandbytes, FP8 or MXFP4 weights"
+)
 
 
 def _is_own(path: str) -> bool:
@@ -46,6 +50,8 @@ class Source:
         self.commit = None
         self._scratch = scratch
         self._repo = spec.uri.removeprefix("hf://").strip("/") if spec.uri.startswith("hf://") else None
+        if required == "config.json" and self.uri.lower().endswith(".gguf"):
+            raise self._gguf_refusal()
         if self._repo:
             self._hub = hub_client(spec.secret_ref)
             self._lease = Lease(hub_folder(self._repo), self.uri)
@@ -59,6 +65,7 @@ class Source:
                     list(self._hub.list_repo_tree(self._repo, revision=self.commit))
                 self._snapshot(self.commit, patterns, ignore=["*/*"])
             if required and not (self.folder / required).exists():
+                self._refuse_gguf()
                 self._explain_absence(required)
             # The client warns when no file matches, so the files that are here already are named too.
             here = [path.name for path in self.folder.glob("*") if path.name.endswith(_SMALL)]
@@ -70,9 +77,23 @@ class Source:
             self._lease = Lease(self.folder, self.uri)
             self.fetch([path for path in self._entries if _is_own(path) and path.endswith(_SMALL)])
         if required and not (self.folder / required).exists():
+            self._refuse_gguf()
             adapter = (self.folder / "adapter_config.json").exists()
             fix = "it is an adapter, which goes in lora.initFrom" if adapter else "give the folder that holds it"
             raise Failure(Reason.MODEL_NOT_FOUND, f"{spec.uri} has no {required}; {fix}")
+
+    def _gguf_refusal(self) -> Failure:
+        return Failure(Reason.MODEL_NOT_FOUND, f"{self.uri} is in GGUF, which cannot be trained on; {USABLE_FORMATS}")
+
+    def _refuse_gguf(self) -> None:
+        """Raises a Failure if a source that lacks a file has GGUF files instead."""
+        if not self._repo:
+            names = list(self._entries)
+        else:
+            files = get_cached_repo_tree(self._repo, revision=self.commit) if self._is_listed() else []
+            names = [file.path for file in files]
+        if any(name.lower().endswith(".gguf") for name in names):
+            raise self._gguf_refusal()
 
     def _cache_folder(self) -> Path | None:
         """Returns the model's folder in the cluster's cache, if there is a cache.
@@ -182,9 +203,10 @@ class Source:
         if not (self.folder / _INDEX).exists():
             if self._repo and constants.HF_HUB_OFFLINE:
                 self._explain_absence(_WEIGHTS)
-            # Other formats are pickles, which run code when they are loaded.
-            message = f"{self.uri} has no safetensors weights; save the model again with `save_pretrained`"
-            raise Failure(Reason.MODEL_NOT_FOUND, message)
+            self._refuse_gguf()
+            problem = f"{self.uri} has no safetensors weights, and .bin files are pickles, which can run code"
+            fix = "use a release in safetensors, or load the model and save it again with `save_pretrained`"
+            raise Failure(Reason.MODEL_NOT_FOUND, f"{problem}; {fix}")
         try:
             names = sorted(set(json.loads((self.folder / _INDEX).read_bytes())["weight_map"].values()))
         except (ValueError, KeyError, TypeError):

@@ -15,6 +15,7 @@ from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.data.sequence import Example, shortest_sequence
 from lorakeet_trainer.data.token_files import TokenFile
 from lorakeet_trainer.model.adapter import Adapter
+from lorakeet_trainer.model.families import family_of
 from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.objectives.objective import Objective
 from lorakeet_trainer.process.reporter import Reporter
@@ -134,9 +135,11 @@ class Engine:
     def _watching_first_gradients(self, adapter: Adapter) -> Iterator[set[str]]:
         """Yields the names of the parameters that no gradient has reached, in an adapter's first step.
 
-        Only the first rank watches, as only it is sure to get an example.
+        Only the first rank watches, as only it is sure to get an example. Nobody need watch a model that the check has
+        traced, and there some layers may rightly wait for a longer example.
         """
-        watched = {} if adapter in self._trained or self._world.rank else adapter.parameters
+        is_known = adapter in self._trained or self._world.rank or self.policy.traced
+        watched = {} if is_known else adapter.parameters
         self._trained.add(adapter)
         # An expert that no token chose is no fault.
         unreached = {name for name in watched if ".experts." not in name}
@@ -211,6 +214,8 @@ class Engine:
         return [self._micro_batches([own[index] for index in lane], budget // len(lanes)) for lane in lanes]
 
     def _micro_batches(self, examples: list[Example], budget: int) -> list[MicroBatch]:
+        if not family_of(self.policy.model.config).takes_padding:
+            return [[example] for example in examples]
         divide = packed_batches if self.policy.attention.packed else padded_batches
         long_from = self.policy.long_from
         batches = []

@@ -82,10 +82,8 @@ def fit_run(config: RunConfig, world: World) -> Fit:
     host = quantity_value(spec.resources.memory) if spec.resources.memory else psutil.virtual_memory().available
     hardware = Hardware(world.nodes, world.local_size, None if free is None else world.least(free), world.least(host))
 
-    skeleton = config.inputs.skeleton
-    item_size = config.dtype.itemsize
-    footprint = measure(skeleton, spec, config.lora, item_size, config.plan)
-    sizes = block_sizes(skeleton, spec, config.lora, item_size)
+    footprint = measure(config)
+    sizes = block_sizes(config)
     compiled = _compiles(config, world)
     placement = place(spec, footprint, sizes, hardware, compiled)
     log.info("strategy %s: %s", placement.strategy, placement.why)

@@ -92,7 +92,7 @@ def load_model(config: RunConfig, fit: Fit, world: World, reporter: Reporter, sc
     try:
         policy = load_policy(config, fit.placement, fit.compiled, world, scratch, reporter)
         torch.manual_seed(spec.training.seed)
-        adapter = policy.add_adapter(MAIN_ADAPTER, config.lora)
+        adapter = policy.add_adapter(MAIN_ADAPTER, config.lora, config.selection)
     except torch.OutOfMemoryError:
         raise fit.out_of_memory("the model's weights do not fit on the GPU") from None
     if config.earlier:

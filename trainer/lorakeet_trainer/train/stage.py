@@ -56,7 +56,9 @@ def train(spec: Spec, run_id: str, world: World, reporter: Reporter, scratch: Pa
         fit = fit_run(config, world)
         if fit.placement.strategy == "split" and not world.keep_one_for_each_node():
             return True
-        reporter.activity(f"loading the model in {state.dtype}, quantization {spec.model.quantization}")
+        stored = config.inputs.prequantization
+        quantization = f"{stored.kind} as stored" if stored else spec.model.quantization
+        reporter.activity(f"loading the model in {state.dtype}, quantization {quantization}")
         policy, adapter = load_model(config, fit, world, reporter, own)
         adapter.state = state
         _recall_micro_batching(fit, run, world)

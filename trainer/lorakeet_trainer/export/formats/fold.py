@@ -12,7 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lorakeet_trainer.model.skeleton import name_of
+from lorakeet_trainer.model.expert_files import adapted_experts, as_fused, factors_of
+from lorakeet_trainer.model.layers.storable import by_output
+from lorakeet_trainer.model.lora import PREFIX
+from lorakeet_trainer.model.skeleton import head_of, name_of
+from lorakeet_trainer.model.stored_tensors import Location
 
 _PART = re.compile(
     r"(.+)\.(?:lora_(?:embedding_)?(A|B|magnitude_vector)|token_adapter\.trainable_tokens_(delta))(?:\.weight)?"
@@ -27,18 +31,20 @@ class Changes:
 
     def __init__(self, adapter: Path, skeleton: Any, rows: int | None) -> None:
         config = json.loads((adapter / "adapter_config.json").read_bytes())
-        self._scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config["use_rslora"] else config["r"])
+        config, tensors = as_fused(skeleton, config, safetensors.torch.load_file(adapter / "adapter_model.safetensors"))
+        self._config = config
+        self._experts = factors_of(skeleton, adapted_experts(skeleton, config, tensors), tensors)
         self._skeleton = skeleton
         self._rows = rows
         self._trained_rows: list[int] = next(iter((config["trainable_token_indices"] or {}).values()), [])
         self._parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in safetensors.torch.load_file(adapter / "adapter_model.safetensors").items():
-            name = key.removeprefix("base_model.model.")
+        for key, tensor in tensors.items():
+            name = key.removeprefix(PREFIX)
             if match := _PART.fullmatch(name):
                 self._parts[f"{match[1]}.weight"][match[2] or match[3]] = tensor
             else:
                 self._parts[name]["whole"] = tensor
-        ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+        ends = skeleton.get_input_embeddings(), head_of(skeleton)
         self._ends = [name_of(skeleton, module) for module in ends]
         self.embedding, self.head = (f"{name}.weight" for name in self._ends)
         self.was_tied = ends[0].weight is ends[1].weight
@@ -48,12 +54,34 @@ class Changes:
         if self.was_tied and not self.unties:
             self._parts[self.head] |= self._parts[self.embedding]
             self._parts[self.embedding] = self._parts[self.head]
-        self.pending = {name for name, parts in self._parts.items() if parts}
+        self.pending = {name for name, parts in self._parts.items() if parts} | self._experts.keys()
+
+    def _scale(self, rank: int) -> float:
+        """Returns the factor on an adapter's product. Where experts have twice the rank, they have twice the alpha."""
+        alpha = self._config["lora_alpha"] * rank / self._config["r"]
+        return alpha / (math.sqrt(rank) if self._config["use_rslora"] else rank)
+
+    def affects(self, name: str) -> bool:
+        is_grown = self._rows and name.rpartition(".")[0] in self._ends
+        return bool(self._parts.get(name) or name in self._experts or is_grown)
+
+    def applied_to_expert(self, location: Location, matrix: Tensor) -> Tensor:
+        """Returns one expert's gate, up or down, as a file holds it, with its change made in float32."""
+        if location.name not in self._experts:
+            return matrix
+        self.pending.discard(location.name)
+        a, b = (factor[location.expert].float() for factor in self._experts[location.name])
+        return matrix.float().addmm(b.chunk(location.parts)[location.part], a, alpha=self._scale(len(a)))
 
     def applied(self, name: str, tensor: Tensor) -> Tensor:
         """Returns a parameter with its change made, in float32 where that is computed. `tensor` is left as it is."""
         self.pending -= {self.embedding, self.head} if self.is_shared(name) and not self.unties else {name}
         module = name.rpartition(".")[0]
+        if name in self._experts:
+            tensor = tensor.clone()
+            matrices = by_output(self._skeleton.get_submodule(module), tensor)
+            for matrix, a, b in zip(matrices, *self._experts[name], strict=True):
+                matrix.copy_(matrix.float().addmm(b.float(), a.float(), alpha=self._scale(len(a))))
         parts = self._parts.get(name, {})
         if "whole" in parts:
             return parts["whole"]
@@ -65,10 +93,10 @@ class Changes:
             tensor = tensor.index_copy(0, torch.tensor(self._trained_rows), parts["delta"].to(tensor.dtype))
         if "A" in parts:
             tensor = tensor.to(torch.float32, copy=True)
-            by_output = tensor.T if isinstance(self._skeleton.get_submodule(module), Conv1D | nn.Embedding) else tensor
-            by_output.addmm_(parts["B"].float(), parts["A"].float(), alpha=self._scale)
+            rows = tensor.T if isinstance(self._skeleton.get_submodule(module), Conv1D | nn.Embedding) else tensor
+            rows.addmm_(parts["B"].float(), parts["A"].float(), alpha=self._scale(self._config["r"]))
             if "magnitude_vector" in parts:
-                by_output *= (parts["magnitude_vector"] / by_output.norm(dim=1))[:, None]
+                rows *= (parts["magnitude_vector"] / rows.norm(dim=1))[:, None]
         return tensor
 
     def is_shared(self, name: str) -> bool:

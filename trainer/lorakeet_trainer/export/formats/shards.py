@@ -8,7 +8,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from lorakeet.base import Json
@@ -16,9 +15,11 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.memory import MERGED_SHARD_BYTES
 from lorakeet.recipe import BaseModelSpec
 from lorakeet_trainer.export.formats.fold import Changes
+from lorakeet_trainer.export.formats.tensors import MergedTensors
+from lorakeet_trainer.model.config import config_settings, load_config
 from lorakeet_trainer.model.finite import is_finite
-from lorakeet_trainer.model.skeleton import build_skeleton, load_config
-from lorakeet_trainer.model.stored_tensors import parameter_namer
+from lorakeet_trainer.model.skeleton import build_skeleton
+from lorakeet_trainer.model.weights.prequantized import prequantization_of
 from lorakeet_trainer.storage.run_folder import Result
 from lorakeet_trainer.storage.source import Source
 
@@ -45,7 +46,7 @@ def merged_files(
             raise Failure(Reason.DIVERGED, f"{problem}; serve the adapter, or lower training.learningRate")
         return narrow
 
-    tensors = _tensors(source, skeleton, changes, tell)
+    tensors = MergedTensors(source, skeleton, changes, prequantization_of(source.folder, spec), dtype).read(tell)
     yield from _shards(((key, narrowed(key, tensor)) for key, tensor in tensors), folder)
     if changes.pending:
         problem = f"{spec.uri} stores {min(changes.pending)} in another form, which cannot be merged a shard at a time"
@@ -55,32 +56,7 @@ def merged_files(
             yield Path(shutil.copyfile(path, folder / path.name))
     (folder / "README.md").write_text(_model_card(result, source), encoding="utf-8")
     yield folder / "README.md"
-    yield write_json(folder / "config.json", _settings(source, config, result, changes, dtype))
-
-
-def _tensors(
-    source: Source, skeleton: Any, changes: Changes, tell: Callable[[str], None]
-) -> Iterator[tuple[str, Tensor]]:
-    """Yields the merged tensors under the base's own names, which are the ones that servers know."""
-    parameter_name = parameter_namer(skeleton)
-    files = source.weight_files()
-    shared_written = False
-    for number, file in enumerate(files, start=1):
-        tell(f"merging file {number} of {len(files)}")
-        with source.borrowed(file) as path:
-            with safe_open(path, "pt") as opened:
-                keys = opened.offset_keys()
-            for key in keys:
-                name = parameter_name(key)
-                # A file may hold the whole model, so it is opened for each tensor, and its pages go with that tensor.
-                with safe_open(path, "pt") as opened:
-                    tensor = opened.get_tensor(key)
-                if not changes.is_shared(name):
-                    yield key, changes.applied(name, tensor)
-                elif not shared_written:
-                    shared_written = True
-                    for end in (changes.embedding, changes.head) if changes.unties else (name,):
-                        yield key if end == name else end, changes.applied(end, tensor)
+    yield write_json(folder / "config.json", _settings(source, spec, config, result, changes, dtype))
 
 
 def _shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Path]:
@@ -115,10 +91,14 @@ def _shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Pat
         )
 
 
-def _settings(source: Source, config: Any, result: Result, changes: Changes, dtype: torch.dtype) -> Json:
+def _settings(
+    source: Source, spec: BaseModelSpec, config: Any, result: Result, changes: Changes, dtype: torch.dtype
+) -> Json:
     """Returns the base's own config, edited. A server's older transformers could misread one that ours wrote."""
-    settings = json.loads((source.folder / "config.json").read_bytes())
+    settings = config_settings(source.folder, spec)
     text = settings.get("text_config", settings)
+    for part in (settings, text):
+        part.pop("quantization_config", None)
     name = str(dtype).removeprefix("torch.")
     for part in (settings, *(value for value in settings.values() if isinstance(value, dict))):
         part.update({key: name for key in ("dtype", "torch_dtype") if key in part or part is settings})

@@ -12,11 +12,13 @@ from torch.nn.attention.varlen import varlen_attn
 from lorakeet_trainer.compat import VARLEN_TAKES_GROUPED_HEADS
 from lorakeet_trainer.device import Device, device_of
 from lorakeet_trainer.model.fallback import Notify, fall_back
-from lorakeet_trainer.model.families import PACKABLE, is_library_code
+from lorakeet_trainer.model.families import is_library_code, is_listed_as_packing
+from lorakeet_trainer.model.skeleton import attends_both_ways, blocks_of
 
 log = logging.getLogger(__name__)
 
 PACKED = "lorakeet_packed"
+_CHANGING_THE_SCORES = ("softcap", "s_aux", "position_bias", "indices")
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,18 @@ def packed_attention(
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Computes attention for transformers. It takes (1, heads, tokens, size) and gives (1, tokens, heads, size)."""
+    if attention_mask is not None or any(others.get(name) is not None for name in _CHANGING_THE_SCORES):
+        raise NotImplementedError(f"{type(module).__name__} changes its attention scores; set runtime.attention: eager")
     query = query.to(value.dtype)
     key = key.to(value.dtype)
-    if packing.edges is not None and not dropout:
-        return _flash(query, key, value, packing, scaling, sliding_window), None
     device = device_of(value.device)
+    # A model's layers may have heads of different sizes.
+    takes_flash = value.shape[3] <= query.shape[3] and device.has_flash_attention(value.dtype, query.shape[3])
+    if packing.edges is not None and not dropout and takes_flash:
+        return _flash(query, key, value, packing, scaling, sliding_window), None
     parts = (part.to(device.product_dtype(value.dtype)).split(packing.lengths, dim=2) for part in (query, key, value))
     outputs = []
     for q, k, v in zip(*parts, strict=True):
@@ -70,10 +76,13 @@ def _flash(
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     edges = packing.edges.to(query.device)
     longest = max(packing.lengths)
+    size = value.shape[3]
+    if size < query.shape[3]:
+        value = nn.functional.pad(value, (0, query.shape[3] - size))  # The kernel takes heads of one size.
     q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
     output = varlen_attn(q, k, v, edges, edges, longest, longest, **options)
     assert isinstance(output, Tensor)
-    return output.unsqueeze(0)
+    return output[None, :, :, :size] if size < query.shape[3] else output.unsqueeze(0)
 
 
 @dataclass(frozen=True)
@@ -94,20 +103,31 @@ class Attention:
         return f"the model's {self.implementation or 'default'} attention on length-sorted padded batches"
 
 
+def needs_eager_attention(text_config: Any) -> bool:
+    """Says whether sdpa would be wrong. It cannot cap scores, and goes without the mask that makes PaliGemma causal."""
+    return bool(getattr(text_config, "attn_logit_softcapping", None)) or attends_both_ways(text_config)
+
+
+def can_pack(skeleton: Any) -> bool:
+    """Says whether sequences can lie end to end. A listed family may be configured with layers that would mix them."""
+    config = skeleton.config.get_text_config()
+    if not (is_listed_as_packing(skeleton.config) and is_library_code(skeleton)):
+        return False
+    convolves = any(isinstance(one, nn.Conv1d) for block in blocks_of(skeleton).values() for one in block.modules())
+    return not convolves and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+
+
 def choose_attention(wanted: str, skeleton: Any, device: Device, dtype: torch.dtype, notify: Notify) -> Attention:
     """Returns what `runtime.attention` stands for with this model and device, ready for transformers to load."""
-    config = skeleton.config
-    # sdpa cannot cap the scores.
-    softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    causal = not getattr(config, "use_bidirectional_attention", False)
-    if wanted == "eager" or softcap:
+    config = skeleton.config.get_text_config()
+    if wanted == "eager" or needs_eager_attention(config):
         attention = Attention("eager")
-    elif config.model_type in PACKABLE and is_library_code(skeleton) and causal:
+    elif can_pack(skeleton):
         transformers.AttentionInterface.register(PACKED, packed_attention)
         attention = Attention(PACKED, flash=wanted != "sdpa" and _takes_flash(config, device, dtype, notify))
     else:
         attention = Attention(None)
-    if (wanted == "flash" and not attention.flash) or (wanted == "sdpa" and softcap):
+    if (wanted == "flash" and not attention.flash) or (wanted == "sdpa" and needs_eager_attention(config)):
         log.warning(
             "runtime.attention is %s, which this model, device or dtype cannot take; using %s", wanted, attention
         )
@@ -115,6 +135,8 @@ def choose_attention(wanted: str, skeleton: Any, device: Device, dtype: torch.dt
 
 
 def _takes_flash(config: Any, device: Device, dtype: torch.dtype, notify: Notify) -> bool:
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[0]
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     if not device.has_flash_attention(dtype, size):

@@ -4,20 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from lorakeet_trainer.compat import PeftLoraLinear
 from lorakeet_trainer.model.layers.mixins import mix_in
 from lorakeet_trainer.model.layers.product import LowRank, frozen_product
+from lorakeet_trainer.model.layers.storable import by_output, is_plain_linear
 from lorakeet_trainer.model.weights.formats import StoredWeight
-
-# Conv1D is GPT-2's linear layer, whose weight is (inputs, outputs).
-PLAIN_LINEARS = (nn.Linear, Conv1D)
-
-
-def transposed_if_conv1d(layer: nn.Module, weight: Tensor) -> Tensor:
-    """Turns a layer's weight into (outputs, inputs), or back."""
-    return weight.T if isinstance(layer, Conv1D) else weight
 
 
 class Frozen(nn.Module):
@@ -28,7 +20,7 @@ class Frozen(nn.Module):
 
     def matrix(self) -> Tensor:
         """Returns the weight as (outputs, inputs)."""
-        return transposed_if_conv1d(self, self.weight)
+        return by_output(self, self.weight)
 
     def product(self, x: Tensor, low_rank: LowRank | None = None) -> Tensor:
         return frozen_product(x, self.matrix, self.weight.dtype, self.bias, low_rank)
@@ -46,7 +38,7 @@ class Stored(Frozen):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """Expands the weight, for DoRA and for models that read a layer's weight instead of calling it."""
-        return transposed_if_conv1d(self, self.stored.expand())
+        return by_output(self, self.stored.expand())
 
     def matrix(self) -> Tensor:
         return self.stored.expand()
@@ -81,9 +73,9 @@ def use_stored_weight(layer: Any, stored: StoredWeight) -> None:
 
 
 def freeze_linears(model: nn.Module, dtype: torch.dtype) -> None:
-    """Switches the plain linear layers to `Frozen`. A layer with a forward of its own, or another type, stays."""
+    """Switches the plain linear layers to `Frozen`. A layer that computes otherwise, or in another type, stays."""
     for module in model.modules():
-        if type(module) in PLAIN_LINEARS and module.weight.dtype == dtype:
+        if not hasattr(module, "stored") and is_plain_linear(module) and module.weight.dtype == dtype:
             mix_in(module, Frozen)
 
 

@@ -1,26 +1,33 @@
 """The formats in which a frozen matrix is stored.
 
 A layer expands its matrix for the forward pass, drops it, and expands it again for the backward pass. So only the
-stored form stays in memory, wherever it is. bitsandbytes supplies the formats and kernels but not the layers: its
+stored form stays in memory, wherever it is. bitsandbytes supplies its formats and kernels but not the layers: its
 8-bit layer also quantizes activations, which makes results depend on the micro-batch, and its 4-bit layer repacks
 weights for inference on some CPUs, which breaks gradients.
 """
 
 import copy
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from lorakeet.recipe import BaseModelSpec
 from lorakeet_trainer.compat import bitsandbytes
+from lorakeet_trainer.model.stand_ins import stand_in
 from lorakeet_trainer.model.weights.offload import Offload, Read
 
 _NF4_BLOCK = 64
 
 
-def stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Returns zeros that take no memory, for code that needs only a weight's shape, type and device."""
-    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+@dataclass(frozen=True)
+class Destination:
+    """The type and the device of a matrix when it is expanded. Its bytes wait there too, unless it is offloaded."""
+
+    dtype: torch.dtype
+    device: torch.device
+    offload: Offload | None = None
 
 
 class StoredWeight(nn.Module):
@@ -29,36 +36,32 @@ class StoredWeight(nn.Module):
     shapes_only = False
     """While this is set, `expand` gives a stand-in."""
 
-    def __init__(self, weight: Tensor, spec: BaseModelSpec, device: torch.device, offload: Offload | None) -> None:
-        """Stores `weight` for use on `device`. Its bytes wait there too, unless there is an `offload`."""
+    def __init__(self, shape: torch.Size, destination: Destination, *data: Tensor) -> None:
+        """Keeps the bytes of `data`, one tensor after the other."""
         super().__init__()
-        self.shape = weight.shape
-        self.dtype = weight.dtype
-        self.device = device
-        self._offload = offload
-        data = self._pack(weight, spec).flatten().view(torch.uint8)
-        if offload:
-            self._read: Read = offload.put(data)
+        self.shape = shape
+        self.dtype = destination.dtype
+        self.device = destination.device
+        self._offload = destination.offload
+        if not data:
+            return
+        # This copies, so nothing stays mapped from a file.
+        packed = torch.cat([part.contiguous().flatten().view(torch.uint8) for part in data])
+        if self._offload:
+            self._read: Read = self._offload.put(packed)
         else:
             # It is a parameter so that FSDP shards it, and bytes because a GPU's copy of floats rewrites NaN patterns.
-            self.packed = nn.Parameter(data.to(device), requires_grad=False)
+            self.packed = nn.Parameter(packed.to(self.device), requires_grad=False)
 
-    @staticmethod
-    def size(rows: int, columns: int, spec: BaseModelSpec, item_size: int) -> int:
-        """Returns the bytes that a matrix takes in this format."""
-        raise NotImplementedError
+    def _bytes(self) -> Tensor:
+        return self._offload.get(self._read) if self._offload else self.packed.data
 
-    def _pack(self, weight: Tensor, spec: BaseModelSpec) -> Tensor:
-        raise NotImplementedError
-
-    def _unpack(self, data: Tensor) -> Tensor:
+    def _unpack(self) -> Tensor:
         raise NotImplementedError
 
     def expand(self) -> Tensor:
         """Returns the matrix on its device, in its own type."""
-        if self.shapes_only:
-            return stand_in(self.shape, self.dtype, self.device)
-        return self._unpack(self._offload.get(self._read) if self._offload else self.packed.data)
+        return stand_in(self.shape, self.dtype, self.device) if self.shapes_only else self._unpack()
 
     def extra_repr(self) -> str:
         return f"{self.shape[0]} x {self.shape[1]}, on {self._offload or self.device}"
@@ -67,61 +70,94 @@ class StoredWeight(nn.Module):
 class DenseWeight(StoredWeight):
     """A matrix that is not quantized."""
 
-    @staticmethod
-    def size(rows: int, columns: int, spec: BaseModelSpec, item_size: int) -> int:
-        return rows * columns * item_size
+    @classmethod
+    def of(cls, weight: Tensor, spec: BaseModelSpec, destination: Destination) -> Self:
+        return cls(weight.shape, destination, weight)
 
-    def _pack(self, weight: Tensor, spec: BaseModelSpec) -> Tensor:
-        return weight.clone(memory_format=torch.contiguous_format)
-
-    def _unpack(self, data: Tensor) -> Tensor:
-        return data.view(self.dtype).view(self.shape)
+    def _unpack(self) -> Tensor:
+        return self._bytes().view(self.dtype).view(self.shape)
 
 
 class Int8Weight(StoredWeight):
     """A byte for each weight, and a scale for each row."""
 
-    @staticmethod
-    def size(rows: int, columns: int, spec: BaseModelSpec, item_size: int) -> int:
-        return rows * columns + 4 * rows
+    def __init__(self, data: Tensor, maxima: Tensor, destination: Destination) -> None:
+        super().__init__(data.shape, destination, data)
+        self._scales = (maxima.to(self.device).float() / 127).unsqueeze(1)
 
-    def _pack(self, weight: Tensor, spec: BaseModelSpec) -> Tensor:
-        halves = weight.to(self.device, torch.float16).contiguous()
+    @classmethod
+    def of(cls, weight: Tensor, spec: BaseModelSpec, destination: Destination) -> Self:
+        halves = weight.to(destination.device, torch.float16).contiguous()
         data, maxima, _ = bitsandbytes.functional.int8_vectorwise_quant(halves)
-        self._scales = (maxima.float() / 127).unsqueeze(1)
-        return data
+        return cls(data, maxima, destination)
 
-    def _unpack(self, data: Tensor) -> Tensor:
+    def _unpack(self) -> Tensor:
         dense = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        return torch.mul(data.view(torch.int8).view(self.shape), self._scales, out=dense)
+        return torch.mul(self._bytes().view(torch.int8).view(self.shape), self._scales, out=dense)
 
 
 class Nf4Weight(StoredWeight):
-    """Four bits for each weight, and a scale for each block of 64, as in QLoRA."""
+    """Four bits for each weight, and a scale for each block of 64, as in QLoRA. A checkpoint's may be fp4 instead."""
 
-    @staticmethod
-    def size(rows: int, columns: int, spec: BaseModelSpec, item_size: int) -> int:
-        count = rows * columns
-        return count // 2 + count // _NF4_BLOCK * (1 if spec.double_quantization else 4)
-
-    def _pack(self, weight: Tensor, spec: BaseModelSpec) -> Tensor:
-        options = {"blocksize": _NF4_BLOCK, "compress_statistics": spec.double_quantization, "quant_type": "nf4"}
-        data, self._state = bitsandbytes.functional.quantize_4bit(weight.to(self.device).contiguous(), **options)
+    def __init__(self, data: Tensor, state: Any, destination: Destination) -> None:
+        """Takes bitsandbytes' `QuantState`, on the destination's device."""
+        super().__init__(state.shape, destination, data)
+        self._state = state
         if self._offload:
-            self._state.absmax = self._state.absmax.cpu()  # The scales are up to an eighth of the size.
-        return data
+            state.absmax = state.absmax.cpu()  # The scales are up to an eighth of the size.
 
-    def _unpack(self, data: Tensor) -> Tensor:
+    @classmethod
+    def of(cls, weight: Tensor, spec: BaseModelSpec, destination: Destination) -> Self:
+        options = {"blocksize": _NF4_BLOCK, "compress_statistics": spec.double_quantization, "quant_type": "nf4"}
+        data, state = bitsandbytes.functional.quantize_4bit(weight.to(destination.device).contiguous(), **options)
+        return cls(data, state, destination)
+
+    def _unpack(self) -> Tensor:
         state = self._state
         if self._offload:
             state = copy.copy(state)
             state.absmax = state.absmax.to(self.device)
-        return bitsandbytes.functional.dequantize_4bit(data.view(-1, 1), state).view(self.shape)
+        return bitsandbytes.functional.dequantize_4bit(self._bytes().view(-1, 1), state).view(self.shape).to(self.dtype)
+
+
+class JoinedWeight(StoredWeight):
+    """Matrices that a checkpoint stores apart and the model takes as one, such as an expert's gate and up."""
+
+    def __init__(self, parts: list[StoredWeight]) -> None:
+        shape = torch.Size([sum(part.shape[0] for part in parts), parts[0].shape[1]])
+        super().__init__(shape, Destination(parts[0].dtype, parts[0].device))
+        self.parts: Any = nn.ModuleList(parts)
+
+    def _unpack(self) -> Tensor:
+        return torch.cat([part.expand() for part in self.parts])
+
+
+class TransposedWeight(StoredWeight):
+    """A matrix that a checkpoint stores as (inputs, outputs)."""
+
+    def __init__(self, original: StoredWeight) -> None:
+        super().__init__(torch.Size(reversed(original.shape)), Destination(original.dtype, original.device))
+        self.original = original
+
+    def _unpack(self) -> Tensor:
+        return self.original.expand().T
 
 
 # The keys are the values of `model.quantization`.
-FORMATS: dict[str, type[StoredWeight]] = {"none": DenseWeight, "int8": Int8Weight, "nf4": Nf4Weight}
+FORMATS: dict[str, type[DenseWeight | Int8Weight | Nf4Weight]] = {
+    "none": DenseWeight,
+    "int8": Int8Weight,
+    "nf4": Nf4Weight,
+}
 
 
-def stored_bytes(rows: int, columns: int, spec: BaseModelSpec, item_size: int) -> int:
-    return FORMATS[spec.quantization].size(rows, columns, spec, item_size)
+def stored_bytes(kind: str, rows: int, columns: int, double_quantization: bool, item_size: int) -> tuple[int, int]:
+    """Returns the bytes of a matrix in a format, and how many of them are scales that stay apart from the rest."""
+    count = rows * columns
+    if kind in ("nf4", "fp4"):
+        scales = count // _NF4_BLOCK * (1 if double_quantization else 4)
+        return count // 2 + scales, scales
+    if kind == "int8":
+        return count + 4 * rows, 4 * rows
+    # FP8 has four bytes of scale for 128 by 128 weights, and MXFP4 one for 32.
+    return {"none": count * item_size, "fp8": count + count // 4096, "mxfp4": count // 2 + count // 32}[kind], 0

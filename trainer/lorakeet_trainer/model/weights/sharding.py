@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from lorakeet_trainer.model.weights.formats import stand_in
+from lorakeet_trainer.model.stand_ins import stand_in
 
 log = logging.getLogger(__name__)
 
