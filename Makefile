@@ -13,7 +13,7 @@ NULLGPU := hack/nullgpu/nullgpu
 ANYWHERE := PYTHONPATH=api:trainer:cli $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install run test test-slow test-gpu test-install test-upgrade e2e demo down lint generate pin images push
+.PHONY: help install run test test-slow test-gpu test-models test-install test-upgrade e2e demo down lint generate pin images push
 .PHONY: bench bench-memory bench-merge bench-data bench-controller bench-plan
 
 help:  ## List these commands
@@ -46,6 +46,9 @@ else
 	$(NULLGPU) values -m pytest --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
 test-gpu: install
 endif
+
+test-models: install  ## Every architecture of transformers at a tiny size; rewrites the table of docs/models.md
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tests.models.sweep $(ARGS)
 
 test-install: install  ## Run the quickstart from a wheel and from a git install
 	$(BIN)/python -m pytest -m install tests/install $(ARGS)

@@ -64,6 +64,8 @@ class Outcome:
             yield "the GPU ran out of memory"
         if abs(self.ratio - 1) > TOLERANCE:
             yield f"the plan is {self.ratio:.2f} of the peak"
+        if self.card not in self.case.cards and self.measured.allocated > self.case.most_gib * GIB:
+            yield f"the job allocates more than {self.case.most_gib} GiB"
         if self.host_peak > self.host_request:
             yield "the pod holds more host memory than it requests"
 
@@ -96,7 +98,7 @@ def outcomes(case: Case, model_time: bool = False) -> Iterator[Outcome]:
     steps = case.steps + model_time
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        write_sparse_model(scratch / "model", case.shape, case.as_published)
+        write_sparse_model(scratch / "model", case.shape, case.as_published, case.stored)
         job = load_manifest(_write_job(case, scratch, steps))
         reporter = Reporter()
         check(job, reporter, scratch, write=False)

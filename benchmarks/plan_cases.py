@@ -1,5 +1,6 @@
 """The jobs whose plans `benchmarks.plan` checks. Unless it says otherwise, a job has rank 16 on all linear layers."""
 
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -22,6 +23,10 @@ class Case:
     """The number of steps that the examples are spread over."""
     as_published: bool = False
     """Whether the files hold each expert apart. Loading then copies every weight, so the case should be small."""
+    stored: str | None = None
+    """The format of the files' matrices, fp8 or mxfp4, if they are quantized."""
+    most_gib: float = math.inf
+    """What the job may allocate on the card of its estimate."""
 
     @property
     def steps(self) -> int:
@@ -43,6 +48,8 @@ def _drawn(count: int, most: int) -> tuple[tuple[int, int], ...]:
 
 _NF4: Json = {"model": {"quantization": "nf4"}}
 _INT8: Json = {"model": {"quantization": "int8"}}
+_EXPERTS: Json = {"lora": {"rank": 8, "experts": True}, "training": {"optimizer": "adamw8bit"}}
+_SHORT = ((0, 1024),)
 _LONG = ((0, 4096),)
 _RAGGED = ((100, 1900), (1500, 100), (900, 100), (700, 60), (500, 40), (300, 100), (200, 30), (100, 20))
 
@@ -75,6 +82,17 @@ CASES = [
     Case("OLMoE 7B, nf4", shapes.OLMOE_7B, _NF4, ("16Gi",)),
     Case("gpt-oss 21B", shapes.GPT_OSS_21B, cards=("80Gi",)),
     Case("Qwen 3 MoE 30B", shapes.QWEN3_MOE_30B, cards=("80Gi",)),
+    Case(
+        "gpt-oss 21B in MXFP4, experts",
+        shapes.GPT_OSS_21B,
+        _EXPERTS,
+        ("80Gi",),
+        rows=_SHORT,
+        stored="mxfp4",
+        most_gib=16,
+    ),
+    Case("Qwen 3 MoE 30B, nf4, experts", shapes.QWEN3_MOE_30B, _NF4 | _EXPERTS, ("80Gi",), rows=_SHORT, most_gib=21),
+    Case("Qwen 3 8B in FP8", shapes.QWEN3_8B, cards=("24Gi",), stored="fp8"),
     Case("Mixtral 47B", shapes.MIXTRAL_47B),
     Case("Mixtral 47B, nf4", shapes.MIXTRAL_47B, _NF4, ("48Gi",)),
     Case("Mixtral, 2 blocks as published", shapes.MIXTRAL_47B | {"num_hidden_layers": 2}, _NF4, as_published=True),

@@ -16,9 +16,7 @@ from lorakeet_trainer.compat import bitsandbytes, peft
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import is_timm_available
 
-from lorakeet_trainer.model.absent_towers import leave_out_timm_towers
 from lorakeet_trainer.model.layers import attention
 from lorakeet_trainer.model.weights.formats import StoredWeight
 from lorakeet_trainer.train import loop, stage
@@ -89,9 +87,9 @@ def watched_training():
         yield seen
 
 
-def train(project, base, **spec):
+def train(project, base, *flags, **spec):
     with watched_training() as seen:
-        seen.ran = project.run(base=base, training=TWO_STEPS, **spec)
+        seen.ran = project.run(*flags, base=base, training=TWO_STEPS, **spec)
     return seen
 
 
@@ -210,8 +208,6 @@ def would_pack(project, base, model):
 
 def examine(kind, folder, try_packing=False):
     """Returns what is found of an architecture that passes or is refused by the check, and raises otherwise."""
-    if not is_timm_available():
-        leave_out_timm_towers(tiny_config(kind))
     base, verdict = folder / "base", Verdict(kind)
     try:
         # ShieldGemma 2 cannot read back the names that it writes by default.

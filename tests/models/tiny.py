@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
+from lorakeet_trainer.model.absent_towers import leave_out_timm_towers
 from tests.models.tiny_exceptions import EXCEPTIONS, FIRST_PLACEHOLDER, HIDDEN, STARTING_POINTS, VOCABULARY, WINDOW
 
 _POSITIONS = 512
@@ -108,6 +109,7 @@ def tiny_config(kind):
 
 def tiny_model(kind):
     config = tiny_config(kind)
+    leave_out_timm_towers(config)  # timm is not installed.
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = _build(kind, config)

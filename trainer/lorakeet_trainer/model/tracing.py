@@ -127,7 +127,8 @@ class _Watcher:
         """Runs the model on this many tokens, and returns all that the runs so far have shown."""
         ids = torch.full((1, length), 5)
         with torch.random.fork_rng([]), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            with SkipLargeOperations():
+            # There is no backward pass, so the graph need keep no tensors.
+            with SkipLargeOperations(), torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda none: none):
                 others = {name: torch.zeros_like(ids) for name in family_of(self._model.config).token_types}
                 logits = self._model(
                     input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **others

@@ -9,14 +9,14 @@ from lorakeet_trainer.model.weights.formats import Destination, StoredWeight
 
 # These are the magnitudes of a 4-bit float, whose top bit is its sign.
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_EXPONENT_BIAS = 127
+_FRACTION_BITS = 23  # In a float32, this many bits come after the exponent.
 
 
 def _scale_values(scales: Tensor) -> Tensor:
-    """Returns scales in float32. A scale of one byte is a power of two, given by its exponent."""
+    """Returns scales in float32. A scale of one byte is a power of two, given by float32's own exponent."""
     if scales.itemsize > 1:
         return scales.float()
-    return scales.view(torch.uint8).float().sub_(_EXPONENT_BIAS).exp2_()
+    return (scales.view(torch.uint8).int() << _FRACTION_BITS).view(torch.float32)
 
 
 class Fp8Weight(StoredWeight):

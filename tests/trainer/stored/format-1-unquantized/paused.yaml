@@ -1,0 +1,23 @@
+apiVersion: lorakeet.dev/v1alpha1
+kind: FineTuneJob
+metadata:
+  name: job
+spec:
+  model:
+    uri: model
+    dtype: float32
+    quantization: nf4
+  datasets:
+  - uri: rows.jsonl
+  output:
+    uri: paused
+  lora:
+    rank: 2
+  training:
+    maxSteps: 5
+    batchSize: 2
+    learningRate: 0.01
+  evaluation:
+    fraction: 0.25
+    everySteps: 2
+    keepBest: true
