@@ -159,6 +159,16 @@ def test_no_kernel_is_fetched_because_a_configuration_names_it(project, monkeypa
     assert chat.code == 0, chat.log
 
 
+@pytest.mark.slow
+def test_no_kernel_is_fetched_because_a_models_code_looks_for_one(project, monkeypatch):
+    """Importing GPT-Neo's code does, so this takes a new process. Offline, the attempt leaves a line in the log."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    base = shutil.copytree(project.models(), project.folder / "base")
+    transformers.GPTNeoConfig(num_layers=2, attention_types=[[["global", "local"], 1]]).save_pretrained(base)
+    checking = project.spawn("check", project.manifest(base=base))
+    assert "kernels-community" not in checking.communicate()[1] and checking.returncode == 0
+
+
 def test_weights_that_do_not_match_the_configuration_are_refused(project):
     load_plain(project.models()).save_pretrained(base := project.folder / "base")
     transformers.AutoTokenizer.from_pretrained(project.models()).save_pretrained(base)

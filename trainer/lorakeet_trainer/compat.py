@@ -57,6 +57,7 @@ from transformers.core_model_loading import (  # noqa: E402
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.utils import import_utils  # noqa: E402
 from transformers.utils.chat_template_utils import _compile_jinja_template as compile_chat_template  # noqa: E402
 
 __all__ = [
@@ -93,6 +94,11 @@ VARLEN_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).para
 def loads_per_expert_adapters(model_type: str) -> bool:
     """Says whether peft can join an adapter that has matrices for each expert, for this model's fused experts."""
     return _peft_conversion._MODEL_TO_CONVERSION_PATTERN.get(model_type) in _peft_conversion._MOE_FUSED_TARGETS
+
+
+def forbid_attention_from_the_hub() -> None:
+    """Keeps transformers from fetching flash attention from the Hub and running it, as importing GPT-Neo would."""
+    import_utils.is_flash_attn_kernel_fallback_available = lambda *_, **__: False
 
 
 def mutates(operation: Any) -> bool:

@@ -83,7 +83,7 @@ class QuantizedCheckpoint:
             for name, pieces in found.items()
             if name in keepable and name not in dense and all(_keeps_its_bytes(location) for location, _ in pieces)
         }
-        self._state: dict[str, Any] = tensors
+        self._state: dict[str, Any] = {**tensors}
         for name, pieces in found.items():
             if name in self.kept or (name in parameters and not inputs.runs(name.rpartition(".")[0])):
                 self._state[name] = stand_in(parameters[name].shape, dtype, torch.device("cpu"))

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import BaseModelSpec
+from lorakeet_trainer.compat import forbid_attention_from_the_hub
 from lorakeet_trainer.model.absent_towers import leave_out_timm_towers
 from lorakeet_trainer.model.families import family_of
 
@@ -42,6 +43,7 @@ def build_skeleton(config: Any, spec: BaseModelSpec) -> Any:
         problem = f"{spec.uri} ({config.model_type}) is not a causal language model"
         return Failure(Reason.INVALID_SPEC, f"{problem}: {cause}; use another model")
 
+    forbid_attention_from_the_hub()
     family = family_of(config)
     if family.refusal and (not family.refused_with or getattr(config, family.refused_with)):
         raise refusal(family.refusal)
