@@ -213,7 +213,7 @@ def test_remote_code_runs_only_when_allowed(project, monkeypatch):
         (
             {"config.json": '{"model_type": "llama", "quantization_config": {"bits": 4}}'},
             "InvalidSpec",
-            "already quantized",
+            "quantized with an unnamed method",
         ),
         ({"model.safetensors": None, "pytorch_model.bin": "x"}, "ModelNotFound", "no safetensors weights"),
         ({"model.safetensors": "version https://git-lfs.github.com/spec/v1"}, "ModelNotFound", "git lfs pull"),
