@@ -5,7 +5,10 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
+from lorakeet.recipe import BaseModelSpec
+from lorakeet_trainer.model.config import load_config
 from tests.support.models import load_plain
 from tests.support.project import mean_loss
 from tests.support.quantized import edit_config
@@ -52,6 +55,31 @@ def test_a_nested_override_changes_only_what_it_names(project):
     assert after == before | overrides["text_config"] | {key: "bfloat16" for key in before if key == "dtype"}
 
 
+@pytest.mark.parametrize("older", [{}, {"rope_parameters": None, "rope_scaling": {"rope_type": "linear", "factor": 2}}])
+def test_rotary_settings_of_one_kind_of_layer(project, older):
+    edit_config(base := shutil.copytree(project.models("gemma3_text"), project.folder / "base"), **older)
+    overrides = {"rope_parameters": {"full_attention": LINEAR}}
+    ran = project.run(base=base, model={"configOverrides": overrides}, training=ONE_STEP, output={"merge": True})
+    expected = transformers.AutoConfig.from_pretrained(base).rope_parameters
+    expected["full_attention"] |= LINEAR
+    reference = load_plain(project.models("gemma3_text"), rope_parameters=expected)
+    assert ran.series("loss") == pytest.approx([mean_loss(reference, project.examples(base=base)).item()], abs=1e-5)
+    for model in (load_plain(ran.merged), ran.load_as_the_model_card_says()):
+        assert model.config.rope_parameters == expected
+
+
+def test_text_settings_that_the_file_holds_at_its_top(tmp_path):
+    """Qwen2.5-VL is published so."""
+    rope = {"rope_theta": 50.0, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2_5_vl", "num_hidden_layers": 3} | rope))
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 128}
+    overrides = {"text_config": {"max_position_embeddings": 512, "rope_scaling": {"type": "yarn"} | yarn}}
+    text = load_config(tmp_path, BaseModelSpec(uri=str(tmp_path), configOverrides=overrides)).text_config
+    assert (text.num_hidden_layers, text.max_position_embeddings) == (3, 512)
+    expected = yarn | {"rope_type": "yarn", "rope_theta": 50.0, "mrope_section": [16, 24, 24]}
+    assert text.rope_parameters.items() >= expected.items()
+
+
 @pytest.mark.parametrize(
     ("kind", "overrides", "expected"),
     [
@@ -62,6 +90,16 @@ def test_a_nested_override_changes_only_what_it_names(project):
         ("llama", {"rope_scaling": {"rope_type": "yarm", "factor": 2.0}}, "yarm"),
         ("llama", {"hidden_act": "slu"}, "slu"),
         ("llama", {"auto_map": {"AutoConfig": "own.Config"}}, "cannot be overridden"),
+        ("llama", {"tie_word_embeddings": True}, "would tie"),
+        ("gemma", {"tie_word_embeddings": False}, "would untie"),
+        ("llama", {"rope_scaling": {"rope_typ": "linear", "factor": 4.0}}, "did you mean rope_type?"),
+        ("llama", {"rope_scaling": {"factor": 4.0}}, "add a rope_type"),
+        ("llama", {"rope_scaling": "yarn"}, "not a mapping"),
+        ("qwen3", {"sliding_window": 4}, "changes sliding_window from 4 to None"),
+        ("qwen3_moe", {"num_experts_per_tok": 9}, "runs without these and not with them"),
+        ("gemma3_text", {"rope_scaling": LINEAR}, "rope_parameters.full_attention"),
+        ("gemma3_text", {"rope_theta": 50.0}, "rope_parameters.full_attention"),
+        ("gemma3", {"text_config": None}, "is a section"),
         ("gemma3", {"sliding_window": 3}, "put it under text_config"),
         ("gemma3", {"text_config": {"window": 3}}, "configOverrides.text_config"),
     ],

@@ -1,5 +1,6 @@
 """Opens what a job starts from: the model's configuration and its tokenizer. No weights are read."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import metadata
@@ -18,7 +19,7 @@ from lorakeet_trainer.data.tokenizer_files import load_tokenizer, save_tokenizer
 from lorakeet_trainer.data.vocabulary import Vocabulary, model_stop_ids
 from lorakeet_trainer.model.config import load_config, without_overrides
 from lorakeet_trainer.model.lora import trained_whole
-from lorakeet_trainer.model.skeleton import build_skeleton, head_of, is_text, max_positions
+from lorakeet_trainer.model.skeleton import build_skeleton, head_of, is_text, max_positions, shared_parameters
 from lorakeet_trainer.model.tracing import Trace, trace
 from lorakeet_trainer.model.weights.prequantized import Prequantization, prequantization_of
 from lorakeet_trainer.storage.source import Source
@@ -36,7 +37,15 @@ class Inputs:
 
     @cached_property
     def trace(self) -> Trace | None:
-        return trace(self.skeleton)
+        if not self.spec.model.config_overrides:
+            return trace(self.skeleton)
+        with suppress(Failure):
+            if found := trace(self.skeleton):
+                return found
+        if trace(_plain_skeleton(self.source, self.spec.model)):
+            problem = "model.configOverrides: the model runs without these and not with them"
+            raise Failure(Reason.INVALID_SPEC, f"{problem}; correct their values")
+        return None
 
     def runs(self, name: str) -> bool:
         """Says whether a module may run on text. Gemma 3n's embeddings of images and sounds do, whatever the input."""
@@ -88,19 +97,29 @@ def open_inputs(spec: Spec, scratch: Path, commit: str | None = None) -> Inputs:
     return Inputs(spec, source, config, skeleton, vocabulary, max_length, prequantization)
 
 
+def _plain_skeleton(source: Source, spec: BaseModelSpec) -> Any:
+    plain = without_overrides(spec)
+    return build_skeleton(load_config(source.folder, plain), plain)
+
+
 def _overridden_skeleton(config: Any, source: Source, spec: BaseModelSpec) -> Any:
     """Raises a Failure if the overrides give no model, or one with a parameter that its files cannot have."""
-    plain = without_overrides(spec)
-    stored = build_skeleton(load_config(source.folder, plain), plain).state_dict()
+    plain = _plain_skeleton(source, spec)
     try:
         skeleton = build_skeleton(config, spec)
     except Exception as error:  # The model's code meets the values first.
         problem = f"model.configOverrides: transformers cannot build the model with these ({error!r})"
         raise Failure(Reason.INVALID_SPEC, f"{problem}; correct their values") from None
-    for name, parameter in skeleton.named_parameters():
+    stored, tied, was_tied = plain.state_dict(), shared_parameters(skeleton), shared_parameters(plain)
+    for name, parameter in skeleton.named_parameters(remove_duplicate=False):
         if name not in stored or stored[name].shape != parameter.shape:
-            problem = f"model.configOverrides: the files of {spec.uri} have no {name} of shape {list(parameter.shape)}"
-            raise Failure(Reason.INVALID_SPEC, f"{problem}; override only settings that leave the weights as they are")
+            problem = f"the files of {spec.uri} have no {name} of shape {list(parameter.shape)}"
+        elif (name in tied) != (name in was_tied):
+            problem = f"they would {'tie' if name in tied else 'untie'} {name}"
+        else:
+            continue
+        fix = "override only settings that leave the weights as they are"
+        raise Failure(Reason.INVALID_SPEC, f"model.configOverrides: {problem}; {fix}")
     return skeleton
 
 
