@@ -28,6 +28,7 @@ KINDS = {
     "zamba2": "blocks that share weights",
     "kolibri1_1": "padding changes its results",
     "paligemma": "only a mask makes it causal",
+    "apertus1p5": "a tower that has no sdpa",
     "molmo2": "it must be told the type of each token",
 }
 

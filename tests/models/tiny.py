@@ -44,7 +44,9 @@ _TEXT_RULES = _SHARED_RULES | {
     "kv_lora_rank|o_lora_rank": 24,
     "qk_nope_head_dim|v_head_dim|linear_(key_|value_)?head_dim|index(er)?_head_dim": 16,
     "qk_rope_head_dim|rotary_dim": 8,
-    "linear_num_key_heads|index(er)?_(n|num)_heads|o_groups": 2,
+    "linear_num_key_heads|o_groups": 2,
+    # An indexer sums a ReLU of each head. With few heads many scores are zero, and ties are broken by the row's length.
+    "index(er)?_(n|num)_heads": 32,
     "linear_num_(value_)?heads": 4,
     "index_topk|indexer_budget|keep_window_size": 8,
     "index_kpool|index_compression|indexer_compress_ratio|index_topk_blocks": 2,

@@ -20,7 +20,7 @@ from lorakeet_trainer.device import Device
 from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.families import family_of
 from lorakeet_trainer.model.injection import inject
-from lorakeet_trainer.model.layers.attention import Attention, Packing
+from lorakeet_trainer.model.layers.attention import Attention, Packing, unpacked
 from lorakeet_trainer.model.layers.compiled import Compiler
 from lorakeet_trainer.model.layers.logprobs import target_logprobs
 from lorakeet_trainer.model.lora import lora_config, trainable
@@ -188,8 +188,7 @@ class Policy:
         """Leaves packed attention, which keeps no cache, and compiling, which one token at a time would not repay."""
         with ExitStack() as stack:
             if self.attention.packed:
-                self.model.set_attn_implementation("sdpa")
-                stack.callback(self.model.set_attn_implementation, self.attention.implementation)
+                stack.enter_context(unpacked(self.model))
             if self._compiler:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self.device.autocast(self._dtype))

@@ -1,6 +1,8 @@
 """Attention over sequences that lie end to end in one row, so that no padding is computed."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +85,20 @@ def _flash(
     output = varlen_attn(q, k, v, edges, edges, longest, longest, **options)
     assert isinstance(output, Tensor)
     return output[None, :, :, :size] if size < query.shape[3] else output.unsqueeze(0)
+
+
+@contextmanager
+def unpacked(model: nn.Module) -> Iterator[None]:
+    """Switches a model to sdpa for a while. transformers' own switch fails if an unused tower has no sdpa."""
+    held = (vars(module).get("config") for module in model.modules())
+    configs: list[Any] = [config for config in held if getattr(config, "_attn_implementation", None) == PACKED]
+    try:
+        for config in configs:
+            config._attn_implementation = "sdpa"
+        yield
+    finally:
+        for config in configs:
+            config._attn_implementation = PACKED
 
 
 @dataclass(frozen=True)
