@@ -166,6 +166,7 @@ def rounded_to_nf4(model, policy):
                     f"{name}.{own} is dense"
                 )
                 continue
+            assert "Norm" not in type(module).__name__, f"{name}.{own} is a norm, and is quantized"
             transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", "Llama4" in str(type(module)))
             for matrix in parameter if parameter.ndim == 3 else [parameter]:
                 rows = matrix.T if transposed else matrix

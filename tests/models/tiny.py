@@ -46,7 +46,7 @@ _TEXT_RULES = _SHARED_RULES | {
     "qk_rope_head_dim|rotary_dim": 8,
     "linear_num_key_heads|o_groups": 2,
     # An indexer sums a ReLU of each head. With few heads many scores are zero, and ties are broken by the row's length.
-    "index(er)?_(n|num)_heads": 32,
+    "index(er)?_(n|num)_heads": 24,
     "linear_num_(value_)?heads": 4,
     "index_topk|indexer_budget|keep_window_size": 8,
     "index_kpool|index_compression|indexer_compress_ratio|index_topk_blocks": 2,
@@ -238,9 +238,6 @@ def _fit_together(small):
         small |= {key: value for key, value in derived.items() if key in small}
     if any(re.fullmatch(_CHOSEN_EXPERTS, key) for key in small) and "intermediate_size" in small:
         small["intermediate_size"] = 160 if "moe_intermediate_size" in small else 96
-    if small.get("kv_lora_rank") and small.get("index_n_heads"):
-        # With few heads, many of an indexer's scores are exactly zero, and which of those it takes is left to chance.
-        small["index_n_heads"] = 24
     if "kv_source_layers" in small:
         small["kv_source_layers"] = list(range(small["num_hidden_layers"]))
 

@@ -65,7 +65,8 @@ def in_nf4_by_expert(base, folder):
         return {key: bitsandbytes.functional.dequantize_4bit(*quantized)}
 
     settings = {"quant_method": "bitsandbytes"} | BITSANDBYTES["nf4"]
-    return rewritten(base, folder, quantize, settings), rewritten(base, folder.with_name("dense"), round_trip, None)
+    edit_config(rewritten(base, folder, quantize, settings), transformers_version="4.57.1")
+    return folder, rewritten(base, folder.with_name("dense"), round_trip, None)
 
 
 def in_fp8(base, folder, block=(8, 16), shards=1):

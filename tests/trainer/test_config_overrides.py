@@ -36,6 +36,8 @@ def test_rope_scaling_keeps_the_models_theta_and_ships_with_the_merge(project, s
     assert ran.series("loss") == pytest.approx([loss], abs=1e-5)
     assert abs(loss - mean_loss(load_plain(base), project.examples()).item()) > 1e-3
     assert load_plain(ran.merged).config.rope_parameters.items() >= expected.items()
+    shipped = json.loads((ran.merged / "config.json").read_text())
+    assert shipped["rope_parameters" if stored["rope_parameters"] else "rope_scaling"]["factor"] == 4
     assert ran.status["runId"] != project.check(base=base, training=ONE_STEP).status["runId"]
 
     model = ran.load_as_the_model_card_says()

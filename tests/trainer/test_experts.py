@@ -54,6 +54,13 @@ def test_the_adapter_is_in_the_form_that_vllm_takes_and_goes_on_from_there(proje
     }
 
 
+def test_an_rslora_adapter_is_continued_with_the_settings_that_made_it(project):
+    base, lora = base_of(project), {"experts": True, "rsLora": True, "rank": 3, "alpha": 5}
+    first = train(project, base, lora=lora).ran
+    continued = project.run(base=base, lora=lora | {"initFrom": {"uri": str(first.adapter)}}, training=ONE_STEP)
+    assert continued.series("loss") == pytest.approx(first.series("loss")[1:], abs=1e-5)
+
+
 @pytest.mark.parametrize("quantization", ["nf4", "int8"])
 def test_quantized_experts_learn_the_same_wherever_they_are_and_across_a_pause(project, quantization):
     spec = {"base": base_of(project), "model": {"quantization": quantization}, "lora": {"experts": True}}

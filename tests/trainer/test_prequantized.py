@@ -122,6 +122,29 @@ def test_chat_and_the_printed_code_load_the_adapter(project):
     assert model(**{key: torch.tensor([ids]) for key, ids in example.items()}).loss < 1
 
 
+@pytest.mark.parametrize(("stored", "lora"), [("int8", {"dora": True}), ("nf4", {"modulesToSave": ["v_proj"]})])
+def test_the_printed_code_expands_what_peft_cannot_adapt_quantized(project, stored, lora):
+    ran = train(project, in_bitsandbytes(project.models(), project.folder / "base", stored), lora=lora).ran
+    loss = reference_loss(ran.load_as_the_model_card_says()).item()
+    assert loss == pytest.approx(ran.series("loss")[1], abs=0.02)
+
+
+def test_the_printed_code_names_the_original_of_files_that_transformers_cannot_load(project):
+    folder, _ = in_nf4_by_expert(project.models("qwen3_moe", **EXPERTS), project.folder / "base")
+    with pytest.raises(RuntimeError):
+        load_expanded(folder)
+    assert "a 16-bit release of" in (train(project, folder).ran.adapter / "README.md").read_text()
+
+
+def test_fp8_with_the_names_that_vllm_reads(project):
+    folder = in_fp8(project.models(), project.folder / "theirs", None)
+    tensors = {key.removesuffix("_inv"): one for key, one in load_file(folder / "model.safetensors").items()}
+    inputs = {key.replace("weight_scale", "input_scale"): torch.ones(()) for key in tensors if "_scale" in key}
+    save_file(tensors | inputs, shutil.copytree(folder, project.folder / "base") / "model.safetensors")
+    seen = assert_as_expanded(project, "llama", project.folder / "base", load_expanded(folder))
+    assert not [key for key in load_file(seen.ran.merged / "model.safetensors") if "scale" in key]
+
+
 def test_the_estimate_counts_the_stored_size(project):
     folder = in_mxfp4(project.models("gpt_oss"), project.folder / "base")
     job = with_absolute_paths(load_manifest(project.manifest(base=folder)), project.folder)
@@ -165,6 +188,18 @@ class TestRefusals:
 
         base = rewritten(project.models(), project.folder / "base", quantize, {"quant_method": "fp8"})
         assert "scales are missing" in project.run(base=base, code=2).ready["message"]
+
+    def test_scales_that_the_configuration_does_not_mention(self, project):
+        edit_config(base := in_fp8(project.models(), project.folder / "base"), quantization_config=None)
+        assert "no quantization_config" in project.run(base=base, code=2).ready["message"]
+        (base / "hf_quant_config.json").write_text("{}")
+        assert "no quantization_config" in project.refusal("ModelNotFound", base=base)
+
+    def test_experts_in_a_layout_of_another_library(self, project):
+        base = in_mxfp4(project.models("gpt_oss"), project.folder / "base", shards=2)
+        index = base / "model.safetensors.index.json"
+        index.write_text(index.read_text().replace("experts.down_proj_blocks", "experts.down_projs.0.weight"))
+        assert "layout that transformers does not read" in project.refusal("ModelNotFound", base=base)
 
     def test_a_missing_expert(self, project):
         base = in_fp8(project.models("qwen3_moe", **EXPERTS), project.folder / "base")

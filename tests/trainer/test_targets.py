@@ -59,6 +59,11 @@ def test_qwen3_next_at_its_real_size_trains_23_million_parameters():
     assert round(count / 1e6) == 23
 
 
+def test_a_model_that_rotates_with_complex_numbers_is_traced_at_its_real_width():
+    config = transformers.DeepseekV2Config(num_hidden_layers=2, num_experts_per_tok=6)
+    assert trace(build_skeleton(config, BaseModelSpec(uri="unused"))).can_adapt("model.layers.1.self_attn.kv_b_proj")
+
+
 class TestLayersThatTextDoesNotUse:
     @pytest.fixture
     def base(self, project):
@@ -93,6 +98,7 @@ class TestPattern:
         [
             ({"targetPattern": "q_proj"}, "a name such as model.layers."),
             ({"targetPattern": "(q_proj"}, "not a regular expression"),
+            ({"targetPattern": "q{99999999999999999999}"}, "not a regular expression"),
             ({"targetPattern": ".*", "targetModules": ["q_proj"]}, "not both"),
         ],
     )

@@ -21,6 +21,7 @@ from lorakeet_trainer.device import host
 from lorakeet_trainer.export.serving import unmerged_serving_problem
 from lorakeet_trainer.export.stage import check_publishing
 from lorakeet_trainer.export.targets import check_targets, refuse_run_folder
+from lorakeet_trainer.model.file_layouts import check_layout
 from lorakeet_trainer.model.first_release import first_selection
 from lorakeet_trainer.model.footprint import measure
 from lorakeet_trainer.model.init_from import EarlierAdapter
@@ -72,7 +73,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     check_trackers(spec.tracking, reporter.notify)
     reporter.activity(f"checking the model {spec.model.uri}")
     inputs = open_inputs(spec, scratch)
-    inputs.source.weight_files()
+    check_layout(inputs)
     earlier = EarlierAdapter(spec.lora, inputs, scratch / "earlier") if spec.lora.init_from else None
     for warning in earlier.warnings if earlier else ():
         reporter.notify("InitFromSetting", warning)

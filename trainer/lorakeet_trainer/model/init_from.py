@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 from functools import partial
 from pathlib import Path
@@ -115,6 +116,10 @@ class EarlierAdapter:
     def _settle(self, lora: Lora) -> Lora:
         """Returns the spec's `lora`, with the adapter's settings for the fields that it leaves unset."""
         theirs = {field: self._config.get(*setting) for field, setting in peft_settings.TAKEN.items()}
+        if self._experts and lora.rs_lora and not theirs["rs_lora"]:
+            # A file with a pair for each expert has rsLoRA's scale in its alpha.
+            alpha = round(theirs["alpha"] / math.sqrt(theirs["rank"]), 9)
+            theirs |= {"rs_lora": True, "alpha": alpha}
         for field in theirs.keys() & lora.model_fields_set:
             if getattr(lora, field) != theirs[field]:
                 name = Lora.model_fields[field].alias

@@ -17,6 +17,7 @@ from torch.nn.modules.module import (
 from lorakeet.errors import Failure, Reason
 from lorakeet.placement import Placement
 from lorakeet_trainer.device import Device
+from lorakeet_trainer.model.file_layouts import refuse_unstated_quantization
 from lorakeet_trainer.model.layers.blocks import pass_between_devices
 from lorakeet_trainer.model.layers.expanding import use_expanding_weights
 from lorakeet_trainer.model.layers.experts import use_stored_experts
@@ -145,6 +146,8 @@ class Loader:
             if self._checkpoint:
                 model, found = self._checkpoint.load(**options)
             else:
+                files = [inputs.source.folder / file for file in inputs.source.weight_files()]
+                refuse_unstated_quantization(self._spec.uri, files)
                 options |= {"use_safetensors": True, "trust_remote_code": self._spec.trust_remote_code}
                 model, found = auto_class(inputs.config).from_pretrained(
                     inputs.source.folder, config=inputs.config, **options

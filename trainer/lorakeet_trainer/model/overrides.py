@@ -21,10 +21,10 @@ def _refusal(path: str, problem: str, fix: str) -> Failure:
 
 
 def laid_over(settings: Json, overrides: Json, config: Any, path: str = FIELD) -> Json:
-    """Returns a file's settings with the overrides, in the file's own form. `config` is what transformers read in it."""
+    """Returns a file's settings with the overrides, in the file's own form. `config` is the file, as it was read."""
     result = dict(settings)
     for key, value in overrides.items():
-        _refuse_unknown(key, config, path)
+        _refuse_unknown(key, settings, config, path)
         if isinstance(inner := vars(config).get(key), transformers.PreTrainedConfig):
             if not isinstance(value, dict):
                 raise _refusal(path, f"{key} is a section", "give a mapping of the settings to change in it")
@@ -46,11 +46,12 @@ def _merged(old: Any, new: Any) -> Any:
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
-def _refuse_unknown(key: str, config: Any, path: str) -> None:
+def _refuse_unknown(key: str, settings: Json, config: Any, path: str) -> None:
     if key in _FIXED or key.startswith("_"):
         fix = "set model.dtype" if key.endswith("dtype") else "remove it, or name another model"
         raise _refusal(path, f"{key} cannot be overridden", fix)
-    if key not in _keys_of(config):
+    is_read_below = config.get_text_config() is not config and key in _keys_of(config.get_text_config())
+    if key not in _keys_of(config) and (key not in settings or is_read_below):
         text = config.get_text_config()
         holder = next((name for name, part in vars(config).items() if part is text), None)
         fix = f"put it under {holder}" if holder and key in _keys_of(text) else _suggestion(key, _keys_of(config))
@@ -79,10 +80,11 @@ def _with_rope(settings: Json, key: str, value: Any, config: Any, path: str) -> 
         kept = {name: old for name, old in settings.items() if name != "rope_scaling"}
         return kept | {"rope_parameters": _merged(current, changes)}
     # A second name for the rotary settings would hide the file's own, and with them its `rope_theta`.
-    name = next((name for name in _ROPE_KEYS[:2] if settings.get(name)), key)
+    # Every version of transformers reads the older name.
+    name = "rope_parameters" if settings.get("rope_parameters") and not settings.get("rope_scaling") else "rope_scaling"
     old = settings.get(name) or {}
     if key == "rope_theta":
-        return settings | ({name: old | {key: value}} if name != key and key in old else {key: value})
+        return settings | ({name: old | {key: value}} if key in old else {key: value})
     if value is None:
         kept = {own: old[own] for own in ("rope_theta", "partial_rotary_factor", "mrope_section") if own in old}
         return settings | {name: kept | {"rope_type": "default"} if kept else None}
@@ -104,7 +106,7 @@ def _rope_change(value: Any, current: Json, path: str) -> Json:
 
 
 def refuse_ignored(overrides: Json, config: Any, path: str = FIELD) -> None:
-    """Raises a Failure for a value that the finished configuration does not have, as one that it derives from others."""
+    """Raises a Failure for a value that the finished configuration does not have, since it derives its own."""
     for key, value in overrides.items():
         found = vars(config).get(key, value)
         if isinstance(found, transformers.PreTrainedConfig):

@@ -204,9 +204,10 @@ class Policy:
 
         LongRoPE chooses its frequencies by the longest position in the batch.
         """
-        if self._rope.get("rope_type") == "longrope":
-            return self._rope["original_max_position_embeddings"] + 1
-        return math.inf
+        # Some models have rotary settings for each kind of layer.
+        ropes = (one for one in (self._rope, *self._rope.values()) if isinstance(one, dict))
+        limits = (one["original_max_position_embeddings"] for one in ropes if one.get("rope_type") == "longrope")
+        return min(limits, default=math.inf) + 1
 
     def is_thread_safe(self, adapter: Adapter) -> bool:
         """Says whether threads can share the model: its code is known, keeps no state and draws no random numbers."""

@@ -26,7 +26,9 @@ class SkipLargeOperations(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # A stand-in cannot be viewed as complex numbers, which need two floats side by side.
-        if operation.is_view and not (operation is torch.ops.aten.view_as_complex.default and args[0].stride(-1) == 0):
+        if operation is torch.ops.aten.view_as_complex.default and args[0].stride(-1) == 0:
+            return stand_in(args[0].shape[:-1], args[0].dtype.to_complex(), args[0].device)
+        if operation.is_view:
             return operation(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))
         inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]

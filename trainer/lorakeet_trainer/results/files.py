@@ -16,6 +16,7 @@ from lorakeet.uris import without_queries
 from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.config import config_changes
 from lorakeet_trainer.model.expert_files import as_published
+from lorakeet_trainer.model.file_layouts import plain_loading
 from lorakeet_trainer.model.inputs import Inputs, versions
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import auto_class
@@ -65,6 +66,7 @@ def write_results(
         embedding_rows=inputs.vocabulary.size if plan.trained_rows else None,
         row_kind=plan.row_kind,
         stored_quantization=inputs.prequantization.kind if inputs.prequantization else None,
+        plain_base=plain_loading(inputs, config.lora),
         config_changes=config_changes(inputs.source.folder, config.spec.model) or None,
     )
     result = Result(

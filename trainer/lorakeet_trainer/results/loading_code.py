@@ -12,10 +12,10 @@ def loading_code(result: Result, adapter: str) -> str:
     rows = result.training.embedding_rows
     scheme = split_uri(model["uri"])[0]
     trust = ", trust_remote_code=True" if model["trustRemoteCode"] else ""
-    # peft cannot adapt weights in these formats, so transformers is asked to expand them.
-    expanding = _EXPANDING.get(result.training.stored_quantization)
+    plain_base = result.training.plain_base
+    expanding = _EXPANDING.get(result.training.stored_quantization) if plain_base == "expanded" else None
     changes = result.training.config_changes or {}
-    if scheme in ("hf", "") and auto == "AutoModelForCausalLM" and not (expanding or changes):
+    if scheme in ("hf", "") and auto == "AutoModelForCausalLM" and not (plain_base or changes):
         lines = [
             "from peft import AutoPeftModelForCausalLM",
             "from transformers import AutoTokenizer, GenerationConfig",
@@ -24,11 +24,14 @@ def loading_code(result: Result, adapter: str) -> str:
     else:
         base = model["uri"].removeprefix("hf://") if scheme in ("hf", "") else f"a local copy of {model['uri']}"
         revision = f", revision={result.inputs['modelCommit']!r}" if scheme == "hf" else ""
+        if plain_base == "original":
+            base, revision = f"a 16-bit release of {model['uri']}", ""
         names = ", ".join(filter(None, (auto, "AutoTokenizer", "GenerationConfig", expanding)))
         options = f", quantization_config={expanding}(dequantize=True)" if expanding else ""
         options += f", **{changes!r}" if changes else ""
         lines = ["from peft import PeftModel", f"from transformers import {names}"]
         lines += [f"adapter = {adapter!r}", f"base = {auto}.from_pretrained({base!r}{revision}{trust}{options})"]
+        lines += ["base.dequantize()"] if plain_base == "expanded" and not expanding else []
         lines += [f"base.resize_token_embeddings({rows})"] if rows else []
         lines.append("model = PeftModel.from_pretrained(base, adapter)")
     lines.append(f"tokenizer = AutoTokenizer.from_pretrained(adapter{trust})")

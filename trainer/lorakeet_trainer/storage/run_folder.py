@@ -116,6 +116,8 @@ class TrainingRecord(Model):
     row_kind: str | None = None
     stored_quantization: str | None = None
     """The format of the base model's files, if they are quantized."""
+    plain_base: str | None = None
+    """What peft needs in place of those files: the `expanded` model, or the 16-bit `original` if they do not load."""
     config_changes: Json | None = None
     """What `model.configOverrides` comes to, as arguments of `from_pretrained`."""
 

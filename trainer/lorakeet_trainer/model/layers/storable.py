@@ -61,7 +61,8 @@ def matrix_names(module: nn.Module) -> tuple[str, ...]:
         return expert_tensors(module)
     if isinstance(module, PLAIN_LINEARS):
         return ("weight",)
-    own = module.named_parameters(recurse=False) if "Expert" in type(module).__name__ else ()
+    kind = type(module).__name__
+    own = module.named_parameters(recurse=False) if "Expert" in kind and "Norm" not in kind else ()
     return tuple(name for name, parameter in own if parameter.ndim in (2, 3) and "bias" not in name)
 
 

@@ -21,7 +21,7 @@ from lorakeet_trainer.storage.source import USABLE_FORMATS
 # A tensor whose name matches belongs to the weight whose name is the first group, followed by the text beside it.
 _COMPANIONS = [
     (re.compile(r"(.+)\.(absmax|quant_map|nested_absmax|nested_quant_map|quant_state\.bitsandbytes__\w+)"), ""),
-    (re.compile(r"(.+)_(blocks|scales|scale_inv|activation_scale)"), ""),
+    (re.compile(r"(.+)_(blocks|scales|scale_inv|scale|activation_scale)"), ""),
     (re.compile(r"(.+)\.(SCB|weight_format|scale|qscale_weight|qscale_act|activation_scale|input_scale)"), ".weight"),
 ]
 _FP8_SCALES = ("scale_inv", "scale", "qscale_weight")
@@ -51,6 +51,11 @@ class Prequantization:
         skips_experts = self.kind not in ("fp8", "mxfp4") and not self.settings["written_by"].startswith("4.")
         is_dense = skips_experts if is_fused_experts else self.kind == "mxfp4"
         return "none" if is_dense else self.kind
+
+    def fits_blocks(self, rows: int, columns: int) -> bool:
+        """Says whether a matrix is a whole number of FP8's blocks."""
+        height, width = self.settings.get("weight_block_size", (128, 128)) or (1, 1)
+        return not (rows % height or columns % width)
 
 
 def prequantization_of(folder: Path, spec: BaseModelSpec) -> Prequantization | None:
