@@ -36,7 +36,7 @@ def check_layout(inputs: Inputs) -> None:
 
 def refuse_unstated_quantization(uri: str, files: list[Path]) -> None:
     """Raises a Failure for quantized weights that config.json does not mention. A cast would drop their scales."""
-    types = {}
+    types: dict[str, str] = {}
     for file in files:
         with safe_open(file, "pt") as opened:
             types |= {key: opened.get_slice(key).get_dtype() for key in opened.offset_keys()}
