@@ -111,4 +111,5 @@ def load_expanded(folder):
         return model
     kinds = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
     expanding = kinds[settings["quant_method"]](dequantize=True)
-    return auto_class(config).from_pretrained(folder, quantization_config=expanding, **options)
+    # transformers 5.17 expands MXFP4 to bfloat16, whatever it is asked for. That is exact.
+    return auto_class(config).from_pretrained(folder, quantization_config=expanding, **options).float()

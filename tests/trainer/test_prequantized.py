@@ -132,7 +132,7 @@ def test_the_printed_code_expands_what_peft_cannot_adapt_quantized(project, stor
 def test_the_printed_code_names_the_original_of_files_that_transformers_cannot_load(project):
     folder, _ = in_nf4_by_expert(project.models("qwen3_moe", **EXPERTS), project.folder / "base")
     with pytest.raises(RuntimeError):
-        load_expanded(folder)
+        reference_loss(load_expanded(folder))
     assert "a 16-bit release of" in (train(project, folder).ran.adapter / "README.md").read_text()
 
 
