@@ -121,7 +121,7 @@ EXCEPTIONS = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 0},
     "kolibri1_1": _layers(_SLIDING, _INDEXED, _INDEXED, _INDEXED)
     | {"index_layers": [1, 3], "kv_source_layers": [0, 1, 1, 3], "mlp_only_layers": [0], "index_pool_size": 16}
-    | {"index_num_local_tokens": 2, "index_num_sink_tokens": 1},
+    | {"index_num_local_tokens": 2, "index_num_sink_tokens": 1, "index_num_heads": 2},
     "laguna": _layers(_FULL, _SLIDING) | {"num_attention_heads_per_layer": [4, 6]},
     "lfm2": _layers("conv", _FULL) | {"full_attn_idxs": None},
     "lfm2_moe": _layers("conv", _FULL, "conv"),
@@ -129,7 +129,7 @@ EXCEPTIONS = {
     "longcat_flash": {"zero_expert_num": 2},
     "mamba2": {"num_heads": 8},
     "minimax_m3_vl_text": _DENSE_THEN_SPARSE
-    | {"layer_types": None, "sparse_attention_config": {"sparse_attention_freq": [0, 1]}},
+    | {"layer_types": None, "index_n_heads": 2, "sparse_attention_config": {"sparse_attention_freq": [0, 1]}},
     "mistral4": {
         "rope_parameters": _rope(
             rope_type="yarn", factor=32.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.1
