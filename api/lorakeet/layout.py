@@ -159,10 +159,12 @@ class Layout:
         """Returns what the allocator may hold in vain, in free segments that small tensors keep from being released.
 
         The segments of a recomputed block are too small for the logits, and so are those of a shorter micro-batch's.
+        Those of eager attention's scores are large, and the inputs that recomputed blocks keep are cut out of them.
         """
         recomputed = self.footprint.block_count if micro_batching.recomputed else 0
         step = self._activations(device, replace(micro_batching, recomputed=recomputed))
-        return min(step.in_block, step.at_loss) + step.at_loss / self.footprint.logit_copies
+        around_loss = min(step.in_block, step.at_loss) + step.at_loss / self.footprint.logit_copies
+        return max(around_loss, step.scores if recomputed else 0)
 
     def _device_bytes(self, device: int, micro_batching: MicroBatching) -> float:
         return self.block_bytes(device) + self.other_bytes(device) + self.working_bytes(device, micro_batching)

@@ -131,6 +131,7 @@ class Activations:
     kept: float
     in_block: float  # This and `at_loss` come on top of what is kept, each at its moment.
     at_loss: float
+    scores: float = 0  # One block's eager attention keeps this, which is part of the above.
 
     @property
     def peak(self) -> float:
@@ -155,10 +156,12 @@ def activations(
     tokens = micro_batch_tokens(footprint, cut.tokens, ranks)
     whole = footprint.block_activations + footprint.without_flash * (attention in ("sdpa", "eager"))
     gradients: float = footprint.block_gradients or footprint.block_activations
+    scores = 0
     if attention == "eager" or footprint.eager_only:
         # When the backward pass comes to the scores, it has freed all but about a quarter of the rest.
         gradients = max(gradients, footprint.score_gradients * footprint.longest_tokens - 0.75 * whole)
-        whole += footprint.attention_scores * footprint.longest_tokens
+        scores = footprint.attention_scores * footprint.longest_tokens
+        whole += scores
     else:
         whole += footprint.attention_mask * footprint.longest_tokens
     recomputed = len(range(blocks.start, min(blocks.stop, cut.recomputed)))
@@ -169,6 +172,7 @@ def activations(
         kept=tokens * (kept + footprint.block_input),
         in_block=tokens * (gradients + whole * (recomputed == len(blocks))) if blocks else 0,
         at_loss=_targets(footprint, tokens) * footprint.logit_copies * footprint.logits if head else 0,
+        scores=tokens * scores if blocks else 0,
     )
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from hack.nullgpu import driver
+from lorakeet_trainer.model.weights.formats import DenseWeight, Destination, share_allocations
 from tests.gpu.machines import ONE_GPU, other_machine
 from tests.models.examine import compare, load, token_rows, train
 from tests.models.tiny import tiny_model
@@ -40,6 +41,19 @@ def test_experts_on_a_quantized_checkpoint(project, stored, runtime):
     # It is copied, because the trainer drops the pages that this process has mapped from the model's files.
     expanded = copy.deepcopy(expanded)
     compare(train(project, folder, *ONE_GPU, lora={"experts": True}, runtime=runtime), expanded)
+
+
+def test_small_matrices_leave_no_gaps_in_the_allocator():
+    """These are the sizes of gpt-oss's experts in MXFP4, which one by one leave a sixth of their segments empty."""
+    gpu = Destination(torch.uint8, torch.device("cuda", 0))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(0)
+    sources = [torch.full((1, 8_812_801), value, dtype=torch.uint8) for value in range(33)]
+    matrices = [DenseWeight(one.shape, gpu, one) for one in sources]
+    share_allocations(matrices)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved(0) - before < 1.06 * sum(one.nbytes for one in sources)
+    assert all(torch.equal(matrix.expand().cpu(), one) for matrix, one in zip(matrices, sources, strict=True))
 
 
 @pytest.mark.skipif(not driver.is_loaded(), reason="only the null GPU can stand for another card")

@@ -42,7 +42,7 @@ from lorakeet_trainer.model.skeleton import (
     text_parameters,
 )
 from lorakeet_trainer.model.stand_ins import stand_in
-from lorakeet_trainer.model.weights.formats import FORMATS, Destination, StoredWeight
+from lorakeet_trainer.model.weights.formats import FORMATS, Destination, StoredWeight, share_allocations
 from lorakeet_trainer.model.weights.offload import Disk, Offload, Prefetcher
 from lorakeet_trainer.model.weights.sharding import Shares
 
@@ -185,6 +185,8 @@ class Loader:
         self._beat()
         if (tensor := f"{name}.{attribute}") in self._plans:
             stored = list(self._store(tensor, by_output(module, weight.data)))
+            if weight.ndim == 3 and not self._shares:
+                share_allocations(stored)
             self._stored.setdefault(module, {})[attribute] = nn.ModuleList(stored) if weight.ndim == 3 else stored[0]
             data = stand_in(weight.shape, weight.dtype, self._device_of(name))
         elif self._shares and weight.ndim and self._is_sharded(name):

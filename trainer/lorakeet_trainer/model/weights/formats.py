@@ -7,6 +7,7 @@ weights for inference on some CPUs, which breaks gradients.
 """
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,6 +20,9 @@ from lorakeet_trainer.model.stand_ins import stand_in
 from lorakeet_trainer.model.weights.offload import Offload, Read
 
 _NF4_BLOCK = 64
+_OWN_SEGMENT = 10 * 2**20  # torch's allocator gives a tensor of this size a segment that fits it.
+_ALIGNMENT = 512  # Each of its tensors starts at a multiple of this.
+_SHARING = 32  # This many matrices share an allocation, and are held twice while they move into it.
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,20 @@ FORMATS: dict[str, type[DenseWeight | Int8Weight | Nf4Weight]] = {
     "int8": Int8Weight,
     "nf4": Nf4Weight,
 }
+
+
+def share_allocations(matrices: list[StoredWeight]) -> None:
+    """Moves the bytes of many small matrices into a few allocations.
+
+    torch puts small tensors into segments of a fixed size, and gpt-oss's experts would leave a sixth of those empty.
+    """
+    parts: Iterator[Any] = (part for matrix in matrices for part in matrix.modules())
+    small = [part.packed for part in parts if hasattr(part, "packed") and part.packed.nbytes < _OWN_SEGMENT]
+    for start in range(0, len(small), _SHARING):
+        group = small[start : start + _SHARING]
+        sizes = [-(-packed.nbytes // _ALIGNMENT) * _ALIGNMENT for packed in group]
+        for packed, room in zip(group, group[0].new_empty(sum(sizes)).split(sizes), strict=True):
+            packed.data = room[: packed.nbytes].copy_(packed)
 
 
 def stored_bytes(kind: str, rows: int, columns: int, double_quantization: bool, item_size: int) -> tuple[int, int]:
