@@ -47,4 +47,5 @@ def test_the_check_refuses_what_cannot_learn_from_text(tmp_path, kind, reason):
 
 
 def test_the_sweep_has_seen_every_architecture_that_runs_without_padding():
-    assert set(re.findall(r"`(\S+)` \| no padding", PAGE.read_text())) == PACKABLE
+    kinds = re.findall(r"`(\S+)` \| no padding", PAGE.read_text())
+    assert set(kinds) - {"gpt-sw3"} == PACKABLE  # That is another name for gpt2.

@@ -194,7 +194,6 @@ def test_a_setting_that_changes_the_start_is_refused_by_its_name(project, settin
         pytest.param("llama", {"kasa_config": {"beta": 0.001}}, marks=slow),
         pytest.param("gemma", {"trainable_token_indices": {"lm_head": [266]}}, marks=slow),
         pytest.param("gpt2", {"target_parameters": ["attn.c_proj.weight"], "target_modules": []}, marks=slow),
-        pytest.param("mixtral", {"target_parameters": ["experts.down_proj"], "target_modules": []}, marks=slow),
     ],
     ids=str,
 )
@@ -206,6 +205,16 @@ def test_merging_a_refused_adapter_as_the_message_says_gives_its_loss(project, k
     expected = mean_loss(model, project.examples(base=base)).item()
     model.merge_and_unload().save_pretrained(merged := shutil.copytree(base, project.folder / "merged"))
     assert project.run(base=merged).series("loss") == pytest.approx([expected], abs=1e-4)
+
+
+@slow
+def test_an_adapter_on_one_tensor_of_the_experts_is_continued(project):
+    base = project.models("mixtral")
+    folder = save_adapter(project, base, target_parameters=["experts.down_proj"], target_modules=[])
+    ran = assert_starts_as_peft(project, base, folder, output={"merge": True})
+    merged, adapted = load_plain(ran.merged), load_adapted(base, ran.adapter)
+    examples = project.examples(base=base)
+    assert mean_loss(merged, examples).item() == pytest.approx(mean_loss(adapted, examples).item(), abs=0.01)
 
 
 def test_tensors_that_are_not_the_bases_or_not_finite_are_refused(project):

@@ -112,6 +112,7 @@ def test_fp8_blocks_may_be_cut_short(rows, columns, height, width):
         assert torch.equal(weight.expand(), expected.to(dtype))
 
 
+@pytest.mark.slow
 def test_chat_and_the_printed_code_load_the_adapter(project):
     folder = in_mxfp4(project.models("gpt_oss"), project.folder / "base")
     project.write("rows.jsonl", jsonl([{"prompt": "red", "completion": "blue bird"}] * 6))
@@ -123,12 +124,14 @@ def test_chat_and_the_printed_code_load_the_adapter(project):
 
 
 @pytest.mark.parametrize(("stored", "lora"), [("int8", {"dora": True}), ("nf4", {"modulesToSave": ["v_proj"]})])
+@pytest.mark.slow
 def test_the_printed_code_expands_what_peft_cannot_adapt_quantized(project, stored, lora):
     ran = train(project, in_bitsandbytes(project.models(), project.folder / "base", stored), lora=lora).ran
     loss = reference_loss(ran.load_as_the_model_card_says()).item()
     assert loss == pytest.approx(ran.series("loss")[1], abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_printed_code_names_the_original_of_files_that_transformers_cannot_load(project):
     folder, _ = in_nf4_by_expert(project.models("qwen3_moe", **EXPERTS), project.folder / "base")
     with pytest.raises(RuntimeError):
