@@ -11,7 +11,7 @@ from lorakeet.recipe import Lora
 from lorakeet_trainer.model.families import GATED_MLPS
 from lorakeet_trainer.model.layers.attention import can_pack, needs_eager_attention
 from lorakeet_trainer.model.layers.storable import PLAIN_LINEARS, is_fused_experts, matrices, storable
-from lorakeet_trainer.model.skeleton import blocks_of
+from lorakeet_trainer.model.skeleton import blocks_of, first_layer_config
 from lorakeet_trainer.storage.run_folder import Selection
 
 _FLOAT32 = 4
@@ -22,9 +22,7 @@ _FUSED_PROJECTIONS = ("qkv_proj", "c_attn", "query_key_value")
 
 def activation_sizes(skeleton: Any, lora: Lora, selection: Selection, item_size: int) -> dict[str, Any]:
     """Returns the fields of a `Footprint` that are about activations."""
-    config = skeleton.config.get_text_config()
-    if getattr(config, "is_heterogeneous", False):
-        config = config.per_layer_config[0]  # Where the layers' heads differ, the first layer's stand for all.
+    config = first_layer_config(skeleton.config)
     vocabulary, hidden = skeleton.get_input_embeddings().weight.shape
     blocks = blocks_of(skeleton)
     targets = {*selection.adapted, *(name.rpartition(".")[0] for name in selection.experts)}

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from lorakeet_trainer.compat import convert_adapter_keys, peft, revert_weight_conversion
 from lorakeet_trainer.model.layers.storable import is_fused_experts
-from lorakeet_trainer.model.lora import PREFIX
+from lorakeet_trainer.model.lora import PREFIX, layer_of
 from lorakeet_trainer.model.stored_tensors import TensorMap
 
 
 def _module_of(key: str) -> str:
     """Returns the layer that a key belongs to. peft wraps fused experts twice."""
-    return key.removeprefix(PREFIX).partition(".lora_")[0].removesuffix(".base_layer")
+    return layer_of(key).removesuffix(".base_layer")
 
 
 def _renamed(key: str, layer: str) -> str:

@@ -18,7 +18,7 @@ from lorakeet_trainer.compat import loads_per_expert_adapters, revert_weight_con
 from lorakeet_trainer.model.adapter_keys import with_loadable_keys, with_model_keys
 from lorakeet_trainer.model.layers.experts import expert_factors
 from lorakeet_trainer.model.layers.storable import is_fused_experts
-from lorakeet_trainer.model.lora import PREFIX, doubled_patterns, ends_with
+from lorakeet_trainer.model.lora import PREFIX, doubled_patterns, ends_with, layer_of
 from lorakeet_trainer.model.stored_tensors import TensorMap
 
 Tensors = dict[str, Tensor]
@@ -126,6 +126,6 @@ def as_fused(skeleton: Any, config: Json, tensors: Tensors) -> tuple[Json, Tenso
             b = torch.cat(b_parts, dim=1)
         result[f"{prefix}.lora_A.weight"] = a.flatten(0, 1)
         result[f"{prefix}.lora_B.weight"] = b.permute(1, 2, 0).flatten(1)
-    modules = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in tensors.keys() - matches if ".lora_" in key}
+    modules = {layer_of(key) for key in tensors.keys() - matches if ".lora_" in key}
     changes = {"target_modules": sorted(modules), "target_parameters": list(stacks)}
     return config | changes | (doubled_patterns(config["r"], config["lora_alpha"]) if doubled else {}), result

@@ -30,6 +30,7 @@ from lorakeet_trainer.model.lora import (
     attach,
     embedding_names,
     is_tied,
+    layer_of,
     trained_whole,
 )
 from lorakeet_trainer.model.peft_settings import MERGE_IT
@@ -127,7 +128,7 @@ class EarlierAdapter:
                     f"has {name} {theirs[field]}, and the spec {getattr(lora, field)}; remove lora.{name}"
                 )
         # The targets come from the tensors' names, as the configuration may hold a pattern.
-        adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in self.tensors if ".lora_" in key}
+        adapted = {layer_of(key) for key in self.tensors if ".lora_" in key}
         wrappers = {prefix.removeprefix(PREFIX) for prefix in fused_prefixes(self._experts).values()}
         theirs |= {"modules_to_save": self._config.get("modules_to_save") or [], "experts": bool(self._experts)}
         theirs["target_modules"] = sorted(adapted - wrappers)
@@ -164,7 +165,7 @@ class EarlierAdapter:
                 view = attach(copy.deepcopy(self._inputs.skeleton), MAIN_ADAPTER, config)
         except (Failure, ValueError, TypeError, re.error) as error:
             raise self._failure(f"does not fit this job with its {named} ({error}); {fix}") from None
-        built = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in adapter_tensors(view, MAIN_ADAPTER)}
+        built = {layer_of(key) for key in adapter_tensors(view, MAIN_ADAPTER)}
         if unused := adapted - built:
             raise self._failure(f"does not fit this job: peft does not find {min(unused)} by its {named}; {fix}")
         for name in sorted(adapted):

@@ -209,7 +209,7 @@ class Loader:
             dense = weight if weight.ndim == 3 else [weight]
             matrices = (FORMATS[kind].of(matrix, self._spec, destination) for matrix in dense)
         for stored in matrices:
-            for part in stored.modules() if self._shares else ():
+            for part in stored.modules():
                 if self._shares and isinstance(packed := getattr(part, "packed", None), Tensor):
                     part.packed = nn.Parameter(self._shares.keep(part, "packed", packed.data), requires_grad=False)
             if name not in self._kept:

@@ -32,6 +32,11 @@ def ends_with(name: str, entry: str) -> bool:
     return name == entry or name.endswith(f".{entry}")
 
 
+def layer_of(key: str) -> str:
+    """Returns the layer that a key of an adapter's file belongs to."""
+    return key.removeprefix(PREFIX).partition(".lora_")[0]
+
+
 def last_parts(names: Iterable[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names})
 

@@ -50,11 +50,11 @@ def _refuse_unknown(key: str, settings: Json, config: Any, path: str) -> None:
     if key in _FIXED or key.startswith("_"):
         fix = "set model.dtype" if key.endswith("dtype") else "remove it, or name another model"
         raise _refusal(path, f"{key} cannot be overridden", fix)
-    is_read_below = config.get_text_config() is not config and key in _keys_of(config.get_text_config())
+    text = config.get_text_config()
+    is_read_below = text is not config and key in _keys_of(text)
     if key not in _keys_of(config) and (key not in settings or is_read_below):
-        text = config.get_text_config()
         holder = next((name for name, part in vars(config).items() if part is text), None)
-        fix = f"put it under {holder}" if holder and key in _keys_of(text) else _suggestion(key, _keys_of(config))
+        fix = f"put it under {holder}" if holder and is_read_below else _suggestion(key, _keys_of(config))
         raise _refusal(path, f"a {config.model_type} model has no setting {key!r}", fix)
 
 

@@ -72,6 +72,12 @@ def attends_both_ways(config: Any) -> bool:
     return getattr(config, "use_bidirectional_attention", None) in (True, "all")
 
 
+def first_layer_config(config: Any) -> Any:
+    """Returns the text model's configuration. Where the layers' heads differ, the first layer's stand for all."""
+    text = config.get_text_config()
+    return text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
+
+
 def language_model_of(model: Any) -> Any:
     """Returns the model, or the part of it that knows its head where the whole does not. It may be None."""
     parts = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))

@@ -15,7 +15,7 @@ from lorakeet_trainer.compat import VARLEN_TAKES_GROUPED_HEADS
 from lorakeet_trainer.device import Device, device_of
 from lorakeet_trainer.model.fallback import Notify, fall_back
 from lorakeet_trainer.model.families import is_library_code, is_listed_as_packing
-from lorakeet_trainer.model.skeleton import attends_both_ways, blocks_of
+from lorakeet_trainer.model.skeleton import attends_both_ways, blocks_of, first_layer_config
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,8 @@ def choose_attention(wanted: str, skeleton: Any, device: Device, dtype: torch.dt
         attention = Attention("eager")
     elif can_pack(skeleton):
         transformers.AttentionInterface.register(PACKED, packed_attention)
-        attention = Attention(PACKED, flash=wanted != "sdpa" and _takes_flash(config, device, dtype, notify))
+        flash = wanted != "sdpa" and _takes_flash(first_layer_config(skeleton.config), device, dtype, notify)
+        attention = Attention(PACKED, flash)
     else:
         attention = Attention(None)
     if (wanted == "flash" and not attention.flash) or (wanted == "sdpa" and needs_eager_attention(config)):
@@ -151,8 +152,6 @@ def choose_attention(wanted: str, skeleton: Any, device: Device, dtype: torch.dt
 
 
 def _takes_flash(config: Any, device: Device, dtype: torch.dtype, notify: Notify) -> bool:
-    if getattr(config, "is_heterogeneous", False):
-        config = config.per_layer_config[0]
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     if not device.has_flash_attention(dtype, size):

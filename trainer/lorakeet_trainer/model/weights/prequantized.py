@@ -39,6 +39,11 @@ class Prequantization:
     def double_quantization(self) -> bool:
         return bool(self.settings.get("bnb_4bit_use_double_quant"))
 
+    @property
+    def block(self) -> tuple[int, int] | None:
+        """Returns the size of FP8's blocks, or None where a matrix has one scale."""
+        return self.settings.get("weight_block_size", (128, 128))
+
     def kind_of(self, name: str, is_fused_experts: bool) -> str:
         """Returns the format that a module's weights are expected to have, for the memory estimate."""
         lists = ("llm_int8_skip_modules", "modules_to_not_convert", "ignored_layers")
@@ -54,7 +59,7 @@ class Prequantization:
 
     def fits_blocks(self, rows: int, columns: int) -> bool:
         """Says whether a matrix is a whole number of FP8's blocks."""
-        height, width = self.settings.get("weight_block_size", (128, 128)) or (1, 1)
+        height, width = self.block or (1, 1)
         return not (rows % height or columns % width)
 
 
@@ -137,8 +142,7 @@ class QuantizedTensor:
         pairs = list(zip(data, scales, strict=True)) if self.is_stack else [(data, scales)]
         if data.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
             return [Mxfp4Weight(matrix, own, destination) for matrix, own in pairs]
-        block = self.prequantization.settings.get("weight_block_size", (128, 128))
-        return [Fp8Weight(matrix, own, block, destination) for matrix, own in pairs]
+        return [Fp8Weight(matrix, own, self.prequantization.block, destination) for matrix, own in pairs]
 
     def expanded(self, dtype: torch.dtype, transposed: bool) -> Tensor:
         """Returns the tensor on the CPU. `transposed` says that the model's parameter is (inputs, outputs)."""
