@@ -1568,7 +1568,8 @@ spec:
                     description: Caps on the frozen weights kept in each kind of memory.
                     x-kubernetes-preserve-unknown-fields: true
                   attention:
-                    description: '`auto` is `flash` where the GPU and the model allow it, and else `sdpa`. Default: auto.'
+                    description: '`auto` is `flash` where the GPU and the model allow it, and else `sdpa`. On Hopper, long
+                      rows take cuDNN. Default: auto.'
                     enum:
                     - auto
                     - sdpa

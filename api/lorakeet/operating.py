@@ -154,7 +154,7 @@ class Runtime(SpecModel):
     max_memory: MaxMemory = MaxMemory()
     """Caps on the frozen weights kept in each kind of memory."""
     attention: Literal["auto", "sdpa", "flash", "eager"] = "auto"
-    """`auto` is `flash` where the GPU and the model allow it, and else `sdpa`."""
+    """`auto` is `flash` where the GPU and the model allow it, and else `sdpa`. On Hopper, long rows take cuDNN."""
     activation_checkpointing: Literal["auto", "always", "never"] = "auto"
     """Recompute activations in the backward pass to save memory; `auto` does when they would not fit."""
     micro_batch_tokens: Count | None = None

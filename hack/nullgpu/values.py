@@ -131,11 +131,19 @@ class _Values(TorchDispatchMode):
             return operation(*args, **kwargs)
         if "cudnn" in name:
             raise NotImplementedError(f"the null GPU has no cuDNN, which {name} needs")
+        if operation.namespace == "lorakeet":
+            return self._run_its_code(operation, args, kwargs)
         if operation.namespace == "c10d":
             return _run_collective(operation, args, kwargs)
         if _is_sized_by_data(name, args):
             return _run_on_host(operation, args, kwargs, first.device)
         return _run_twice(operation, args, kwargs)
+
+    def _run_its_code(self, operation: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Runs an operator that is written in Python. Autograd's layer takes its composite operations apart."""
+        keys: Any = torch.DispatchKey
+        with self, torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False):
+            return operation.redispatch(torch.DispatchKeySet(keys.CUDA), *args, **kwargs)
 
 
 def _print_from_host() -> None:

@@ -45,11 +45,8 @@ def test_without_flash_it_equals_eager_attention(seed):
 
 
 @pytest.mark.parametrize("seed", range(48))
-def test_with_flash_it_equals_eager_attention(monkeypatch, seed):
-    """A third of the cases give the kernel no grouped heads, as with torch 2.11."""
+def test_with_flash_it_equals_eager_attention(seed):
     skip_without_flash()
-    if seed % 3 == 0:
-        monkeypatch.setattr(compat, "VARLEN_TAKES_GROUPED_HEADS", False)
     assert_as_eager(replace(drawn(seed)[0], cap=None), "cuda", DTYPES[1 + seed % 2], flash=True)
 
 
@@ -83,7 +80,7 @@ def test_a_backward_kernel_that_would_lose_the_sinks_is_not_used(project, monkey
 
     def with_its_own_lse(gradient, inputs, output, lse, edges, longest, scale, sides):
         options = {"scale": scale, "window_size": sides, "return_aux": torch.nn.attention.varlen.AuxRequest(lse=True)}
-        options |= {"enable_gqa": True} if compat.VARLEN_TAKES_GROUPED_HEADS else {}
+        options |= compat.VARLEN_GROUPED_HEADS
         _, own = compat.varlen_attn(*inputs, edges, edges, longest, longest, **options)
         return backward(gradient, inputs, output, own, edges, longest, scale, sides)
 
@@ -102,11 +99,15 @@ def without_values():
         yield call
 
 
+def edges_of(lengths):
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+
+
 def row(lengths, flash=True, tiled=False):
     """Returns queries, keys and values of Llama-3-8B's shape, and their packing."""
     options = {"device": "cuda", "dtype": torch.bfloat16}
     inputs = [torch.randn(1, sum(lengths), heads, 128, **options).transpose(1, 2) for heads in (32, 8, 8)]
-    edges = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cuda") if flash else None
+    edges = edges_of(lengths).cuda() if flash else None
     return [one.requires_grad_() for one in inputs], Packing(lengths, edges, tiled)
 
 
@@ -131,21 +132,23 @@ def test_a_long_row_takes_little_besides_its_tensors_and_their_gradients(without
     assert 2.5 <= kept < 2.7 and 5 < peak < most
 
 
-def graphs_after_each_row():
+def graphs_after_each_row(cudnn):
     module = nn.Module()
 
     @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
     def attend(query, key, value, packing):
         return packed_attention(module, query, key, value, None, packing=packing, scaling=0.1, sliding_window=64)[0]
 
+    torch._dynamo.utils.counters.clear()
     counts = []
-    for lengths in ([100, 50, 33], [700, 20], [40]):
+    for lengths in ([100, 50, 33], [2000, 20], [40]):
         inputs, packing = row(lengths)
-        attend(*inputs, packing).sum().backward()
+        attend(*inputs, replace(packing, host_edges=edges_of(lengths)) if cudnn else packing).sum().backward()
         counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
     return counts
 
 
-def test_one_graph_serves_any_sequences(without_values):
+@pytest.mark.parametrize("cudnn", [False, True])
+def test_one_graph_serves_any_sequences(without_values, cudnn):
     skip_without_flash()
-    assert without_values(graphs_after_each_row) == [1, 1, 1]
+    assert without_values(graphs_after_each_row, cudnn) == [1, 1, 1]

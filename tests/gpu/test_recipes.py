@@ -31,8 +31,11 @@ def on_both(project, on_cpu, path, changes, processes=1):
 
 
 def test_in_float32(project, on_cpu, path):
-    """Dropout is off, as a GPU draws other numbers. The rate is raised, so that four steps move the loss."""
-    training = {"learningRate": 0.003, "scheduler": "constant"}
+    """Dropout is off, as a GPU draws other numbers, and so is 8-bit state, which its kernel rounds otherwise.
+
+    The rate is raised, so that four steps move the loss.
+    """
+    training = {"learningRate": 0.003, "scheduler": "constant", "optimizer": "adamw"}
     if "warmupSteps" in path.read_text():
         training["warmupSteps"] = 1
     changes = {"model": {"dtype": "float32"}, "lora": {"dropout": 0}, "training": training}

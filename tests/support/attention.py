@@ -33,6 +33,7 @@ class Case:
     scale: float = 0.4
     in_parts: bool = False
     recomputed: bool = False
+    cudnn: bool = False
 
     def inputs(self, device="cpu", dtype=torch.float32):
         """The queries, keys and values, and the sinks if there are any, laid out as a model has them."""
@@ -46,7 +47,10 @@ class Case:
     def ours(self, query, key, value, sinks=None, flash=False, dropout=0.0):
         edges = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=query.device) if flash else None
         options = {"scaling": self.scale, "sliding_window": self.window, "softcap": self.cap, "s_aux": sinks}
-        options |= {"packing": packed.Packing(list(self.lengths), edges, self.in_parts), "dropout": dropout}
+        packing = packed.Packing(
+            list(self.lengths), edges, self.in_parts, host_edges=edges.cpu() if self.cudnn else None
+        )
+        options |= {"packing": packing, "dropout": dropout}
         arguments = (nn.Module(), query, key, value, None)
         if self.recomputed:
             return checkpoint(packed.packed_attention, *arguments, use_reentrant=False, **options)[0]

@@ -127,7 +127,7 @@ def test_each_head_is_in_one_part_with_its_own_keys():
 def test_what_runtime_attention_stands_for(caplog, kind, wanted, used, warns):
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(make_config(kind))
-    assert str(choose_attention(wanted, skeleton, host(), torch.float32, print)).startswith(used)
+    assert str(choose_attention(wanted, skeleton, 64, host(), torch.float32, print)).startswith(used)
     assert (f"runtime.attention is {wanted}" in caplog.text) == warns
 
 

@@ -88,8 +88,8 @@ convert_adapter_keys = _peft_conversion.convert_peft_adapter_state_dict_for_tran
 
 COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 COMPILE_RESTARTS = RestartAnalysis  # By this the compiler asks for a function to be traced again.
-# In torch 2.11, the variable-length kernel needs as many key heads as query heads.
-VARLEN_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+# These options let `varlen_attn` take fewer key heads than query heads, which torch 2.11 does unasked.
+VARLEN_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def loads_per_expert_adapters(model_type: str) -> bool:
@@ -166,6 +166,23 @@ def varlen_attention_backward(
     is_causal = window_size == (-1, 0)
     return torch.ops.torch_attn._varlen_attn_backward(
         gradient, *inputs, output, lse, *sequences, is_causal, no_dropout, scale, list(window_size)
+    )
+
+
+def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
+    """Runs cuDNN's causal kernel on (sequences, heads, tokens, size). The log-sum-exp comes second, with size 1."""
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0.0, True, scale=scale)[:2]
+
+
+def cudnn_attention_backward(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Runs its backward kernel, which takes the output and the log-sum-exp on trust."""
+    no_dropout = [torch.empty((), dtype=torch.int64, device=query.device)] * 2
+    no_bias_or_edges = [None] * 3
+    lengths = query.shape[2], key.shape[2]
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        gradient, query, key, value, output, lse, *no_dropout, *no_bias_or_edges, *lengths, 0.0, True, scale=scale
     )
 
 

@@ -73,6 +73,10 @@ class Device(ABC):
     def has_flash_attention(self, dtype: torch.dtype, head_size: int) -> bool:
         return False
 
+    def has_cudnn_attention(self, dtype: torch.dtype, head_size: int) -> bool:
+        """Says whether cuDNN's attention is known to beat the flash kernel on long sequences."""
+        return False
+
     def prefers_transposed(self, rows: int, dtype: torch.dtype) -> bool:
         """Says whether so many rows are multiplied faster with the weights on the left."""
         return False
@@ -179,7 +183,7 @@ class Gpu(Device):
 
     def set_up(self) -> None:
         torch.cuda.set_device(self.torch_device)
-        # cuDNN's attention plans again for each new shape, and nearly every micro-batch has one.
+        # In sdpa, cuDNN plans again for each new shape, and nearly every micro-batch has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
         # With this, waiting for a collective raises NCCL's errors, so that the first rank can save. Without it, a
         # watchdog thread aborts the process.
@@ -208,6 +212,10 @@ class Gpu(Device):
 
     def has_flash_attention(self, dtype: torch.dtype, head_size: int) -> bool:
         return self._is_ampere_or_newer() and dtype != torch.float32 and head_size <= 256 and head_size % 8 == 0
+
+    def has_cudnn_attention(self, dtype: torch.dtype, head_size: int) -> bool:
+        is_hopper = torch.cuda.get_device_capability(self.torch_device)[0] == 9 and not torch.version.hip
+        return is_hopper and torch.backends.cudnn.enabled and dtype != torch.float32 and head_size in (64, 128, 256)
 
     def has_grouped_kernel(self, dtype: torch.dtype) -> bool:
         is_hopper_or_blackwell = torch.cuda.get_device_capability(self.torch_device)[0] in (9, 10)

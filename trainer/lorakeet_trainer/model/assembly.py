@@ -36,7 +36,9 @@ def load_policy(
     spec = config.spec
     inputs = config.inputs
     device = world.device
-    attention = choose_attention(spec.runtime.attention, inputs.skeleton, device, config.dtype, reporter.notify)
+    attention = choose_attention(
+        spec.runtime.attention, inputs.skeleton, config.longest_tokens, device, config.dtype, reporter.notify
+    )
     log.info("using %s", attention)
 
     devices = devices_of(placement, world)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from lorakeet_trainer.device import Device
@@ -41,7 +42,8 @@ def packed(
         sharing = Sharing(device.send(places), device.send(firsts))
         ids = ids[firsts]
         positions = positions[firsts]
-    packing = Packing(lengths, device.send(edges) if attention.flash else None, tiled, sharing, cache)
+    host_edges = torch.from_numpy(edges) if attention.cudnn else None
+    packing = Packing(lengths, device.send(edges) if attention.flash else None, tiled, sharing, cache, host_edges)
     return Batch(ids[None], places, {"position_ids": device.send(positions[None]), "packing": packing})
 
 

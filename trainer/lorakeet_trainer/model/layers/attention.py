@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from lorakeet_trainer.device import Device
-from lorakeet_trainer.model.fallback import Notify, differ, fall_back
+from lorakeet_trainer.model.fallback import Notify, fall_back
 from lorakeet_trainer.model.families import is_library_code, is_listed_as_packing
+from lorakeet_trainer.model.layers.attention_trials import HeadShape, try_cudnn, try_flash
+from lorakeet_trainer.model.layers.cudnn_attention import shortest_for_cudnn
 from lorakeet_trainer.model.layers.packed_attention import Packing, packed_attention
 from lorakeet_trainer.model.skeleton import attends_both_ways, blocks_of, first_layer_config
 
@@ -59,6 +61,8 @@ class Attention:
     flash: bool = False
     in_tiles: bool = False
     """Whether a soft cap or sinks leave it to plain torch, over tiles of queries."""
+    cudnn: bool = False
+    """Whether cuDNN takes the long sequences from the flash kernel."""
 
     @property
     def packed(self) -> bool:
@@ -66,7 +70,8 @@ class Attention:
 
     def __str__(self) -> str:
         if self.packed:
-            return f"{'flash' if self.flash else 'tiled' if self.in_tiles else 'sdpa'} attention without padding"
+            kernel = "flash" if self.flash else "tiled" if self.in_tiles else "sdpa"
+            return f"{kernel} attention without padding" + (", and cuDNN's for long examples" if self.cudnn else "")
         return f"the model's {self.implementation or 'default'} attention on length-sorted padded batches"
 
 
@@ -95,14 +100,17 @@ def can_pack(skeleton: Any) -> bool:
     return not convolves and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
 
 
-def choose_attention(wanted: str, skeleton: Any, device: Device, dtype: torch.dtype, notify: Notify) -> Attention:
-    """Returns what `runtime.attention` stands for with this model and device, ready for transformers to load."""
+def choose_attention(
+    wanted: str, skeleton: Any, longest: int, device: Device, dtype: torch.dtype, notify: Notify
+) -> Attention:
+    """Returns what `runtime.attention` stands for with this model, longest example and device, ready to be loaded."""
     config = skeleton.config.get_text_config()
     if wanted != "eager" and can_pack(skeleton):
         transformers.AttentionInterface.register(PACKED, packed_attention)
         capped = caps_scores(config)
-        flash = wanted != "sdpa" and not capped and _takes_flash(skeleton, device, dtype, notify)
-        attention = Attention(PACKED, flash, in_tiles=not flash and (capped or has_sinks(skeleton)))
+        flash = wanted != "sdpa" and not capped and _takes_flash(_heads_of(skeleton), device, dtype, notify)
+        cudnn = flash and wanted == "auto" and _takes_cudnn(_heads_of(skeleton), longest, device, dtype, notify)
+        attention = Attention(PACKED, flash, in_tiles=not flash and (capped or has_sinks(skeleton)), cudnn=cudnn)
     else:
         attention = Attention("eager" if wanted == "eager" or needs_eager_attention(config) else None)
     lacks_sdpa = attention.in_tiles or attention.implementation == "eager"
@@ -113,41 +121,32 @@ def choose_attention(wanted: str, skeleton: Any, device: Device, dtype: torch.dt
     return attention
 
 
-def _takes_flash(skeleton: Any, device: Device, dtype: torch.dtype, notify: Notify) -> bool:
+def _heads_of(skeleton: Any) -> HeadShape:
     config = first_layer_config(skeleton.config)
     heads = config.num_attention_heads
     groups = getattr(config, "num_key_value_heads", None) or heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if not device.has_flash_attention(dtype, size):
+    return HeadShape(heads, groups, size, has_sinks(skeleton))
+
+
+def _takes_flash(shape: HeadShape, device: Device, dtype: torch.dtype, notify: Notify) -> bool:
+    if not device.has_flash_attention(dtype, shape.size):
         return False
-    with_sinks = has_sinks(skeleton)
     try:
-        _check_flash(heads, groups, size, with_sinks, device, dtype)
+        try_flash(shape, device, dtype)
     except RuntimeError as error:
-        instead = "tiled attention" if with_sinks else "sdpa"
+        instead = "tiled attention" if shape.has_sinks else "sdpa"
         fall_back(notify, "SlowPath", f"flash attention does not work on this GPU, so training uses {instead}", error)
         return False
     return True
 
 
-def _check_flash(heads: int, groups: int, size: int, with_sinks: bool, device: Device, dtype: torch.dtype) -> None:
-    """Runs the flash kernel forward and backward at a model's head shape, whole and in parts.
-
-    It raises unless sdpa agrees, or with sinks the plain formula.
-    """
-    shapes = [(1, count, 48, size) for count in (heads, groups, groups)]
-    inputs = [torch.randn(shape, device=device.torch_device, dtype=dtype, requires_grad=True) for shape in shapes]
-    # These take from a tenth to nearly all of a query's weight.
-    sinks = torch.linspace(1, 4, heads, device=device.torch_device) if with_sinks else None
-
-    def results(edges: Tensor | None, window: int | None, tiled: bool) -> list[Tensor]:
-        q, k, v = inputs
-        packing = Packing([31, 17], edges, tiled)
-        output, _ = packed_attention(nn.Module(), q, k, v, None, packing=packing, sliding_window=window, s_aux=sinks)
-        return [output, *torch.autograd.grad(output.square().sum(), inputs)]
-
-    edges = torch.tensor([0, 31, 48], dtype=torch.int32, device=device.torch_device)
-    for window in (None, 8):
-        expected = results(None, window, False)
-        if any(differ(results(edges, window, tiled), expected, 0.05) for tiled in (False, True)):
-            raise RuntimeError(f"its results differ from {'the plain formula' if with_sinks else 'sdpa'}'s")
+def _takes_cudnn(shape: HeadShape, longest: int, device: Device, dtype: torch.dtype, notify: Notify) -> bool:
+    if not (device.has_cudnn_attention(dtype, shape.size) and longest >= shortest_for_cudnn(shape.heads, shape.size)):
+        return False
+    try:
+        try_cudnn(shape, device, dtype)
+    except RuntimeError as error:
+        fall_back(notify, "SlowPath", "cuDNN's attention does not work here, so long examples take longer", error)
+        return False
+    return True

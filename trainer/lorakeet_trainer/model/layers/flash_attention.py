@@ -23,22 +23,18 @@ class Flash:
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the output, which autograd can go through, and the scores' log-sum-exp as (heads, tokens)."""
         options: dict[str, Any] = {"scale": self.scale, "window_size": self._sides, "return_aux": AuxRequest(lse=True)}
-        if compat.VARLEN_TAKES_GROUPED_HEADS:
-            options["enable_gqa"] = True
-        inputs = _as_the_kernel_takes(query, key, value)
+        options |= compat.VARLEN_GROUPED_HEADS
+        inputs = query, key, _widened(value, query.shape[2])
         output, lse = varlen_attn(*inputs, self.edges, self.edges, self.longest, self.longest, **options)
         return _narrowed(output, value.shape[2]), lse
 
     def gradients(
         self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        gradient, output = (_widened(one, query.shape[2]) for one in (gradient, output))
-        inputs = _as_the_kernel_takes(query, key, value)
+        gradient, wide_value, output = (_widened(one, query.shape[2]) for one in (gradient, value, output))
         d_query, d_key, d_value = compat.varlen_attention_backward(
-            gradient, inputs, output, lse, self.edges, self.longest, self.scale, self._sides
+            gradient, (query, key, wide_value), output, lse, self.edges, self.longest, self.scale, self._sides
         )
-        if d_key.shape != key.shape:
-            d_key, d_value = (one.unflatten(1, (key.shape[1], -1)).sum(2) for one in (d_key, d_value))
         return d_query, d_key, _narrowed(d_value, value.shape[2])
 
     @property
@@ -46,14 +42,8 @@ class Flash:
         return self.window - 1 if self.window else -1, 0
 
 
-def _as_the_kernel_takes(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Gives all heads one size, and each query head its own keys where torch's kernel needs that."""
-    if not compat.VARLEN_TAKES_GROUPED_HEADS and key.shape[1] != query.shape[1]:
-        key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], dim=1) for one in (key, value))
-    return query, key, _widened(value, query.shape[2])
-
-
 def _widened(heads: Tensor, size: int) -> Tensor:
+    """Fills heads up with zeros, since the kernel wants the values as wide as the queries."""
     return nn.functional.pad(heads, (0, size - heads.shape[2])) if heads.shape[2] < size else heads
 
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lorakeet_trainer.device import device_of
 from lorakeet_trainer.model.layers.answer_cache import AnswerCache
+from lorakeet_trainer.model.layers.cudnn_attention import FlashAndCudnn
 from lorakeet_trainer.model.layers.flash_attention import Flash, flash_in_parts
 from lorakeet_trainer.model.layers.heads import heads_in_parts
 from lorakeet_trainer.model.layers.shared_prompts import Sharing
@@ -36,6 +37,8 @@ class Packing:
     """Where this is set, the row is shorter than `lengths` say."""
     cache: AnswerCache | None = None
     """This is set while answers are sampled."""
+    host_edges: Tensor | None = None
+    """This is `edges` on the host. It is set where cuDNN takes the long sequences."""
     longest: int = field(init=False)
     """A compiled block reads this and never `lengths`, for each count of which it would be compiled again."""
 
@@ -96,7 +99,8 @@ def _attend(
     if packing.edges is None or not suits_flash:
         scoring = Scoring(scaling or size**-0.5, window, dropout, softcap)
         return _without_flash(query, key, value, sinks, packing, scoring)
-    flash = Flash(packing.edges.to(query.device), packing.longest, scaling, window)
+    row = packing.edges.to(query.device), packing.longest, scaling, window
+    flash = Flash(*row) if packing.host_edges is None else FlashAndCudnn(*row, packing.host_edges)
     # Indexing would fill a tensor of zeros in the backward pass, and squeezing does not.
     q, k, v = (one.squeeze(0).transpose(0, 1) for one in (query, key, value))
     if packing.tiled or sinks is not None:
