@@ -1,5 +1,6 @@
 """The log-probabilities of targets, in float32 and a slice at a time. torch's own keeps three float32 copies."""
 
+import operator
 from typing import Any
 
 import torch
@@ -16,11 +17,18 @@ def target_logprobs(logits: Tensor, targets: Tensor, compiler: Compiler | None =
     return _Logprobs.apply(logits, targets, max(rows, 1), compiler or (lambda function: function))
 
 
+def _fix_width(logits: Tensor) -> None:
+    """Makes the vocabulary's size a constant to the compiler. Its kernels would otherwise divide for each logit."""
+    operator.index(logits.shape[1])
+
+
 def _normalizers(logits: Tensor) -> Tensor:
+    _fix_width(logits)
     return logits.float().logsumexp(1)
 
 
 def _write_scaled_softmax(logits: Tensor, normalizers: Tensor, scales: Tensor, out: Tensor) -> None:
+    _fix_width(logits)
     out.copy_((logits - normalizers[:, None]).exp_().mul_(scales[:, None]))
 
 
