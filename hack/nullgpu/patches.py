@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from hack.nullgpu import graphs
+
 Patch = Callable[[Any], None]
 
 
@@ -50,6 +52,7 @@ def _replace_nccl(torch: Any) -> None:
 def _patch_torch(torch: Any) -> None:
     _switch_off_cudnn(torch)
     _replace_nccl(torch)
+    graphs.install(torch)
     if os.environ.get("NULLGPU_VALUES"):
         from hack.nullgpu.values import compute_values
 

@@ -5,6 +5,7 @@ that alias the same memory.
 """
 
 import threading
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from hack.nullgpu import driver
+from hack.nullgpu import driver, graphs
 from hack.nullgpu.attention import attention, is_attention
 
 Args = tuple[Any, ...]
@@ -108,12 +109,22 @@ def _run_on_host(operation: Any, args: Args, kwargs: Kwargs, device: torch.devic
 def _run_twice(operation: Any, args: Args, kwargs: Kwargs) -> Any:
     with driver.dry_run():
         result = operation(*args, **kwargs)
+    if graph := graphs.recording():
+        # A tensor may be given another shape later, and a kernel keeps the one that it was launched with.
+        launch = tree_map(lambda one: one.detach() if isinstance(one, Tensor) else one, (args, kwargs, result))
+        graph.operations.append(partial(_fill, operation, *launch))
+    else:
+        _fill(operation, args, kwargs, result)
+    return result
+
+
+def _fill(operation: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
+    """Writes an operation's numbers into its results."""
     values = _compute(operation, args, kwargs)
     # An attention kernel has more results than are computed here, which only its backward kernel would read.
     for output, value in zip(tree_leaves(result), tree_leaves(values), strict=False):
         if isinstance(output, Tensor) and value is not None and output.data_ptr() != value.data_ptr():
             _on_host(output).copy_(value.reshape(output.shape))
-    return result
 
 
 class _Values(TorchDispatchMode):

@@ -72,7 +72,9 @@ def test_in_16_bits_pairs_that_share_their_prompt_have_the_gradients_of_plain_pe
     assert (found - expected).norm() < TOLERANCES[dtype] * expected.norm()
 
 
-@pytest.mark.parametrize(("kind", "quantization"), [("mistral", "nf4"), long("gpt_oss", "none")])
+@pytest.mark.parametrize(
+    ("kind", "quantization"), [("mistral", "nf4"), long("gpt_oss", "none"), long("mixtral", "nf4")]
+)
 def test_in_16_bits_the_sampler_agrees_with_the_trainer(project, monkeypatch, kind, quantization):
     drawn = []
     tokens = Draws.tokens
@@ -86,7 +88,7 @@ def test_in_16_bits_the_sampler_agrees_with_the_trainer(project, monkeypatch, ki
     logprobs = Policy.logprobs
     monkeypatch.setattr(Draws, "tokens", recording)
     monkeypatch.setattr(Policy, "logprobs", lambda *given: trained.append(logprobs(*given)) or trained[-1])
-    spec = recipe(project, "grpo", SETTINGS["grpo"] | {"maxNewTokens": 8}, kind, **SHORT)
+    spec = recipe(project, "grpo", SETTINGS["grpo"] | {"maxNewTokens": 10}, kind, **SHORT)
     project.run(*ONE_GPU, code=75, pauseAtStep=1, **spec, model={"dtype": "bfloat16", "quantization": quantization})
     own = torch.cat([one.detach().cpu() for found in trained for one in found if one.requires_grad])
     torch.testing.assert_close(torch.cat(drawn).flatten().sort().values, own.sort().values, atol=0.1, rtol=0)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -94,6 +95,13 @@ class Device(ABC):
     def send(self, array: NDArray[Any]) -> Tensor:
         """Copies a small input to the device, without waiting for the work that is queued there."""
         return torch.from_numpy(array)
+
+    def recorded(self, work: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+        """Returns a function that repeats the work's kernels on the same memory with one call, or None if none can.
+
+        The work must be safe to repeat, and must send nothing from the host.
+        """
+        return None
 
     def loading(self) -> AbstractContextManager[None]:
         """Returns a context in which the host memory of each tensor goes back to the system with the tensor."""
@@ -230,6 +238,42 @@ class Gpu(Device):
 
     def send(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).pin_memory().to(self.torch_device, non_blocking=True)
+
+    def recorded(self, work: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+        # A first run lets the libraries set themselves up. A recording would fail on a wait, and spoil its stream.
+        self._recording_stream.wait_stream(current := torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self._recording_stream):
+                if _makes_the_host_wait(work):
+                    return None
+        finally:
+            current.wait_stream(self._recording_stream)
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as NCCL's watchdog, may go on calling CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=self._recording_stream, capture_error_mode="thread_local"):
+            result = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    @cached_property
+    def _recording_stream(self) -> torch.cuda.Stream:
+        """Returns the one stream for recording, since cuBLAS keeps a workspace for each stream that it has met."""
+        return torch.cuda.Stream(self.torch_device)
+
+
+def _makes_the_host_wait(work: Callable[[], object]) -> bool:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 @cache

@@ -26,14 +26,13 @@ def packed(
     device: Device,
     tiled: bool,
     shares: bool = False,
-    starts: list[int] | None = None,
     cache: AnswerCache | None = None,
 ) -> Batch:
-    """With `shares`, sequences that begin alike have that beginning once. `starts` has each one's first position."""
+    """With `shares`, sequences that begin alike have that beginning once."""
     lengths = [len(sequence) for sequence in sequences]
     edges = np.cumsum([0, *lengths], dtype=np.int32)
     ids = np.concatenate(sequences)
-    positions = np.arange(len(ids)) - np.repeat(edges[:-1] - np.array(starts or 0), lengths)
+    positions = np.arange(len(ids)) - np.repeat(edges[:-1], lengths)
     sharing = None
     if (places := shared_places(sequences) if shares else None) is None:
         places = np.arange(len(ids))

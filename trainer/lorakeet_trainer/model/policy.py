@@ -3,7 +3,7 @@
 import gc
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -24,7 +24,7 @@ from lorakeet_trainer.model.generation import Abilities, Sampling, generate, try
 from lorakeet_trainer.model.head import Head, Pass
 from lorakeet_trainer.model.injection import eject, inject, layers_of
 from lorakeet_trainer.model.layers.answer_cache import AnswerCache
-from lorakeet_trainer.model.layers.attention import Attention, unpacked
+from lorakeet_trainer.model.layers.attention import Attention, Packing, unpacked
 from lorakeet_trainer.model.layers.compiled import Compiler
 from lorakeet_trainer.model.layers.linear import LoraLinear, cast_once
 from lorakeet_trainer.model.layers.tiled_head import is_frozen
@@ -64,6 +64,8 @@ class Policy:
         """This is peft's view of `model`, once there is an adapter."""
         self._config = config
         self._offloaded = any(tier != "device" for _, tier in placement.blocks)
+        is_on_one_gpu = device.has_own_memory and not (self._offloaded or placement.strategy in ("shard", "split"))
+        self._replays = is_on_one_gpu and config.spec.runtime.compile != "never"
         self._dtype = config.dtype
         self._compiler = compiler
         self._in_use: tuple[Adapter | None, bool] | None = None
@@ -169,21 +171,18 @@ class Policy:
     def _pass_of(self, batch: Batch, tokens: np.ndarray, targets: np.ndarray) -> Pass:
         """Returns the pass that gives the logits after these of the batch's tokens."""
         send = self.device.send
-        inputs = batch.inputs | {
-            name: send(np.zeros_like(batch.ids)) for name in family_of(self.model.config).token_types
-        }
-        return Pass(
-            lambda: self.model(input_ids=send(batch.ids), use_cache=False, **inputs).logits,
-            send(batch.places[tokens]),
-            send(targets),
-        )
+        return Pass(self._call(send(batch.ids), batch.inputs), send(batch.places[tokens]), send(targets))
+
+    def _call(self, ids: Tensor, inputs: dict[str, Any]) -> Callable[[], Tensor]:
+        token_types = {name: torch.zeros_like(ids) for name in family_of(self.model.config).token_types}
+        return lambda: self.model(input_ids=ids, use_cache=False, **inputs, **token_types).logits
 
     def generate(self, prompts: list[list[int]], adapter: Adapter | None, sampling: Sampling) -> list[Sequence]:
         """Returns each prompt with its answer, whose tokens are the targets. A stop token is the last of them."""
         self.use(adapter, False)
         if sampling.seeds and self.samples_packed:
             with torch.no_grad(), self._eagerly(), self.device.autocast(self._dtype), self.unchanging(adapter):
-                answers = sample(self._last_logits, prompts, sampling, self.device)
+                answers = sample(self._last_logits, self._next_logits, prompts, sampling, self.device, self._replays)
         else:
             with self._generating():
                 answers = generate(self.model, prompts, sampling, self._temperature, self.device, self.sharded)
@@ -194,10 +193,17 @@ class Policy:
         """Says whether answers are sampled without padding, and with a prompt computed once for all its answers."""
         return self.attention.packed and self._config.longest_tokens < self.long_from
 
-    def _last_logits(self, ids: list[np.ndarray], starts: list[int], cache: AnswerCache | None) -> Tensor:
-        batch = packed(ids, self.attention, self.device, self._tiled, starts=starts, cache=cache)
+    def _last_logits(self, ids: list[np.ndarray], cache: AnswerCache | None) -> Tensor:
+        batch = packed(ids, self.attention, self.device, self._tiled, cache=cache)
         ends = np.cumsum(list(map(len, ids))) - 1
         return self._head.logits(self._pass_of(batch, ends, ends[:0]))
+
+    def _next_logits(self, inputs: Tensor, cache: AnswerCache) -> Tensor:
+        """Sends nothing from the host, so that it can be replayed."""
+        ids, positions = inputs.split(1)
+        places = torch.arange(ids.shape[1], device=ids.device)
+        call = self._call(ids, {"position_ids": positions, "packing": Packing([1] * len(places), None, cache=cache)})
+        return self._head.logits(Pass(call, places, places[:0]))
 
     @cached_property
     def abilities(self) -> Abilities:

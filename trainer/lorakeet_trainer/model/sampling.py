@@ -1,6 +1,7 @@
 """Samples answers from a model whose attention is packed. A prompt is computed once, and an ended answer no further."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +12,58 @@ from lorakeet_trainer.model.draws import Draws
 from lorakeet_trainer.model.generation import Sampling
 from lorakeet_trainer.model.layers.answer_cache import AnswerCache
 
-Array = NDArray[np.int64]
-# It takes sequences with the position at which each begins, and gives the logits after the last token of each.
-LastLogits = Callable[[list[Array], list[int], AnswerCache | None], Tensor]
+# It takes whole sequences, and gives the logits after the last token of each.
+LastLogits = Callable[[list[NDArray[np.int64]], AnswerCache | None], Tensor]
+# It takes a row of tokens above a row of their positions, one for each answer, and gives the logits after them.
+NextLogits = Callable[[Tensor, AnswerCache], Tensor]
+
+FEWEST_REPLAYS = 8  # Recording takes as long as a few passes.
+MOST_REPLAYS = 256  # The next recording then leaves out the answers that have ended.
 
 
-def sample(last_logits: LastLogits, prompts: list[list[int]], sampling: Sampling, device: Device) -> list[list[int]]:
-    """Returns each prompt's answer. A stop token is its last."""
+class _NextTokens:
+    """Runs the passes that have one token of each open answer.
+
+    A GPU finishes such a pass several times faster than the host can launch it, so there it is replayed if it may be.
+    """
+
+    def __init__(self, next_logits: NextLogits, cache: AnswerCache, device: Device, replays: bool) -> None:
+        self._next_logits = next_logits
+        self._cache = cache
+        self._device = device
+        self._replays = replays
+        self._replay: Callable[[], Tensor] | None = None
+        self._replays_left = 0
+
+    def logits(self, tokens: list[int], positions: list[int], passes_left: int) -> Tensor:
+        inputs = self._device.send(np.array([tokens, positions]))
+        if self._replays and not self._replays_left and passes_left >= FEWEST_REPLAYS:
+            self._record(inputs, min(passes_left, MOST_REPLAYS))
+        if self._replay and self._replays_left:
+            self._replays_left -= 1
+            self._recorded_inputs[:, : len(tokens)] = inputs
+            return self._replay()[: len(tokens)]
+        self._cache.hold(len(tokens), 1)
+        return self._next_logits(inputs, self._cache)
+
+    def _record(self, inputs: Tensor, passes: int) -> None:
+        self._replay = None  # This frees the last recording's memory first.
+        self._recorded_inputs = inputs.clone()
+        self._cache.hold(inputs.shape[1], passes)
+        self._replay = self._device.recorded(partial(self._next_logits, self._recorded_inputs, self._cache))
+        self._replays = self._replay is not None
+        self._replays_left = passes
+
+
+def sample(
+    last_logits: LastLogits,
+    next_logits: NextLogits,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    device: Device,
+    replays: bool,
+) -> list[list[int]]:
+    """Returns each prompt's answer. A stop token is its last. `replays` says whether passes may be CUDA graphs."""
     assert sampling.seeds
     draws = Draws(sampling.seeds)
     limits = [min(sampling.max_new_tokens, sampling.max_length - len(prompt)) for prompt in prompts]
@@ -25,7 +71,8 @@ def sample(last_logits: LastLogits, prompts: list[list[int]], sampling: Sampling
     groups = np.array([distinct[tuple(prompt)] for prompt in prompts])
     starts = np.cumsum([0, *map(len, distinct)])[groups]
     cache = AnswerCache(starts.tolist(), list(map(len, prompts)), int(max(limits)), device)
-    logits = last_logits([np.array(prompt) for prompt in distinct], [0] * len(distinct), cache)[device.send(groups)]
+    logits = last_logits([np.array(prompt) for prompt in distinct], cache)[device.send(groups)]
+    next_tokens = _NextTokens(next_logits, cache, device, replays)
 
     answers: list[list[int]] = [[] for _ in prompts]
     live = list(range(len(prompts)))
@@ -40,9 +87,10 @@ def sample(last_logits: LastLogits, prompts: list[list[int]], sampling: Sampling
         if live:
             cache.advance(rows)
             positions = [len(prompts[one]) + len(answers[one]) - 1 for one in live]
-            logits = last_logits([np.array(answers[one][-1:]) for one in live], positions, cache)
+            passes_left = max(int(limits[one]) - len(answers[one]) for one in live)
+            logits = next_tokens.logits([answers[one][-1] for one in live], positions, passes_left)
         else:
-            last_logits([np.zeros(1, np.int64)], [0], None)  # Every rank must take part in gathering sharded weights.
+            last_logits([np.zeros(1, np.int64)], None)  # Every rank must take part in gathering sharded weights.
 
 
 def _is_open(answer: list[int], limit: float, stop_ids: list[int]) -> bool:

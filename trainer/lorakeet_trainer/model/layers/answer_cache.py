@@ -27,6 +27,9 @@ class AnswerCache:
         self._visible = device.send(offsets >= 0)
         self._layers: list[tuple[Tensor, Tensor]] = []
         self._turn = 0
+        self._columns = torch.arange(offsets.shape[1], device=device.torch_device)
+        self._column = self._columns.new_zeros(1)
+        self._held = range(0)
 
     def fill(self, key: Tensor, value: Tensor) -> None:
         """Takes a layer's keys and values of the first pass, as (1, heads, tokens, size)."""
@@ -34,7 +37,8 @@ class AnswerCache:
 
     def _filled(self, heads: Tensor) -> Tensor:
         dtype = self._device.product_dtype(heads.dtype)
-        cache = heads.new_empty(self._rows, len(heads), self._visible.shape[1], heads.shape[2], dtype=dtype)
+        # A column that is masked out is still multiplied, so it must not hold a NaN.
+        cache = heads.new_zeros(self._rows, len(heads), self._visible.shape[1], heads.shape[2], dtype=dtype)
         cache[:, :, : self._end] = heads[:, self._sources.to(heads.device)].transpose(0, 1)
         return cache
 
@@ -46,20 +50,34 @@ class AnswerCache:
             for cache in (cache[:, :, : self._end] for layer in self._layers for cache in layer):
                 cache[to.to(cache.device)] = cache[whence.to(cache.device)]
         self.is_filled = True
-        self._rows = len(sources)
+        self._column.fill_(self._end)
         self._end += 1
-        self._turn = 0
+
+    def hold(self, rows: int, passes: int) -> None:
+        """Gives the next passes, from the one that is prepared, the same shapes. Only what is on the device changes.
+
+        The rows of answers that end meanwhile are still computed, and mean nothing.
+        """
+        self._rows = rows
+        self._held = range(self._end - 1, self._end - 1 + passes)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scoring: Scoring) -> Tensor:
         """Takes (1, heads, answers, size), and gives (1, answers, heads, size)."""
-        seen = slice(max(self._end - (scoring.window or self._end), 0), self._end)
-        keys, values = (cache[: self._rows, :, seen] for cache in self._layers[self._turn])
-        self._turn += 1
-        keys[:, :, -1] = key[0].transpose(0, 1)
-        values[:, :, -1] = value[0].transpose(0, 1)
+        window = scoring.window or self._held.stop
+        seen = slice(max(self._held.start + 1 - window, 0), self._held.stop)
+        column = self._column.to(key.device)
+        keys, values = (
+            cache[: self._rows].index_copy_(2, column, new.transpose(0, 2).to(cache.dtype))[:, :, seen]
+            for cache, new in zip(self._layers[self._turn], (key, value), strict=True)
+        )
+        self._turn = (self._turn + 1) % len(self._layers)
         # The heads that share a key take the place of its queries, so no key is repeated.
         queries = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1)).to(keys.dtype)
-        visible = self._visible[: self._rows, None, None, seen].to(keys.device)
+        visible = self._visible[: self._rows, None, None, seen]
+        if len(self._held) > 1:
+            behind = self._column - self._columns[seen]
+            visible = visible & (behind >= 0) & (behind < window)
+        visible = visible.to(keys.device)
         with torch.autocast(keys.device.type, enabled=False):
             if scoring.cap or sinks is not None:
                 output = _weights(queries, keys, visible, sinks, scoring).to(values.dtype) @ values
