@@ -111,7 +111,7 @@ def _contenders(workload: str, arguments: argparse.Namespace, size: int) -> dict
         contenders[f"TRL, {count} a pass"] = ("trl", settings)
         if count > 1 and is_supervised:
             contenders[f"TRL, {count} a pass, padding-free"] = ("trl", settings | {"padding_free": True})
-    if GPU:  # The settings above may not fit there.
+    if GPU and rows not in arguments.trl_rows:  # The settings above may not fit there, and none takes a whole step.
         contenders["TRL, recomputing"] = ("trl", {"per_device_train_batch_size": size, "gradient_checkpointing": True})
     return contenders
 

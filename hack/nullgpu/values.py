@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import get_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -80,6 +81,10 @@ def _compute(operation: Any, args: Args, kwargs: Kwargs) -> Any:
         return operation(args[0].float(), args[1], False)
     if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
         return operation(*args[:3], args[0].dtype)
+    if operation is torch.ops.aten.mm.dtype:
+        return torch.mm(args[0].float(), args[1].float())
+    if name == "_fused_rms_norm_backward":
+        return get_decompositions([operation])[operation](*args)
     if name == "histc":
         return operation(args[0].float(), *args[1:], **kwargs)
     return operation(*args, **kwargs)
@@ -102,6 +107,8 @@ def _run_on_host(operation: Any, args: Args, kwargs: Kwargs, device: torch.devic
     driver.count_wait()
     result = _compute(operation, args, kwargs)
     if operation._schema.is_mutable:
+        if graph := graphs.recording():  # A real card fills a mask with one number without a wait.
+            graph.operations.append(partial(_compute, operation, args, kwargs))
         return args[0]
     return tree_map(lambda value: value.to(device) if isinstance(value, Tensor) else value, result)
 

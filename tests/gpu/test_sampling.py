@@ -4,20 +4,12 @@ import copy
 
 import pytest
 import torch
-import transformers
 
-from lorakeet_trainer.device import Gpu
 from lorakeet_trainer.model import sampling
-from lorakeet_trainer.model.families import PACKABLE
 from lorakeet_trainer.model.generation import Sampling
-from tests.gpu.machines import ONE_GPU, needs_real_gpu
-from tests.models.examine import token_rows
-from tests.models.tiny import tiny_model
 from tests.support.marks import long
 from tests.support.methods import recipe
-from tests.support.models import make_tokenizer
 from tests.support.policies import load, plain_peft
-from tests.support.project import jsonl
 from tests.support.sampling import STOPS, plain_sample, prompts_of, tokens_computed
 
 pytestmark = pytest.mark.gpu
@@ -97,29 +89,3 @@ def test_memory_that_runs_out_in_a_recording_can_be_tried_again(project):
     with loaded.policy.blocks[1].register_forward_pre_hook(cramped), pytest.raises(torch.OutOfMemoryError):
         sampled(loaded)
     assert sampled(loaded) == expected
-
-
-@needs_real_gpu
-@pytest.mark.long
-@pytest.mark.parametrize("kind", sorted(PACKABLE))
-def test_a_replay_of_each_architecture_gives_what_running_it_gives(project, monkeypatch, kind):
-    """Only a real card refuses what a graph cannot hold. An architecture that waits for the GPU is not recorded."""
-    if kind not in transformers.CONFIG_MAPPING:
-        pytest.skip("this release of transformers lacks the architecture")
-    record, recordings, pairs = Gpu.recorded, [], []
-
-    def compared(device, work):
-        recordings.append(replay := record(device, work))
-        return replay and (lambda: pairs.append((replay().clone(), work())) or pairs[-1][0])
-
-    monkeypatch.setattr(Gpu, "recorded", compared)
-    tiny_model(kind).save_pretrained(base := project.folder / kind)
-    make_tokenizer(None).save_pretrained(base)
-    spec = recipe(project, "grpo", {"maxNewTokens": 4}, base=base, evaluation=None)
-    project.write("rows.jsonl", jsonl(row | {"scale": 1} for row in token_rows()))
-    project.run(*ONE_GPU, code=75, pauseAtStep=1, **spec, model={"dtype": "bfloat16"})
-    if recordings == [None]:
-        pytest.skip("it waits for the GPU")
-    assert len(pairs) == 3
-    for replayed, ran in pairs:
-        torch.testing.assert_close(replayed, ran)

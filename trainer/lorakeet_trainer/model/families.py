@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import transformers
+from packaging.version import Version
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,8 @@ class Family:
     """The class whose forward is exactly `down(act(gate(x)) * up(x))`."""
     input_weighted_experts: str | None = None
     """The class of fused experts whose inputs, and not outputs, are scaled by the router."""
+    same_type_experts: str | None = None
+    """The class of experts whose own code needs the router's weights in the type of its input."""
     token_types: tuple[str, ...] = ()
     """The inputs by which it must be told that each token is text, with a zero."""
     takes_padding: bool = True
@@ -32,6 +35,7 @@ class Family:
 FAMILIES = {
     "chameleon": Family(tiles_head=False),
     "cpmant": Family(refusal="each token sees those after it"),
+    "dbrx": Family(same_type_experts="DbrxExperts"),
     "diffusion_gemma": Family(refusal="it writes by diffusion"),
     "doge": Family(refusal="its choice of experts depends on later tokens", refused_with="is_moe"),
     "gemma": Family(gated_mlp="GemmaMLP"),
@@ -73,6 +77,9 @@ qwen3_vl qwen3_vl_moe roc_bert sarvam_mla sarvam_moe seed_oss shieldgemma2 smoll
 step3p7 vaultgemma video_llama_3 video_llava vipllava whisper youtu
 """
 PACKABLE = set(_PACKING.split())
+if Version(transformers.__version__) < Version("5.27"):
+    PACKABLE -= {"gptj", "moshi"}  # In 5.17, these do not pass a forward's arguments on to their attention.
+SAME_TYPE_EXPERTS = {family.same_type_experts for family in FAMILIES.values()} - {None}
 GATED_MLPS = {family.gated_mlp for family in FAMILIES.values()} - {None}
 INPUT_WEIGHTED_EXPERTS = {family.input_weighted_experts for family in FAMILIES.values()} - {None}
 

@@ -20,7 +20,7 @@ from lorakeet_trainer.device import Device, device_of
 from lorakeet_trainer.model.fallback import Notify
 from lorakeet_trainer.model.file_layouts import refuse_unstated_quantization
 from lorakeet_trainer.model.layers.blocks import pass_between_devices
-from lorakeet_trainer.model.layers.expanding import use_expanding_weights
+from lorakeet_trainer.model.layers.expanding import cast_routing_weights, use_expanding_weights
 from lorakeet_trainer.model.layers.experts import use_stored_experts
 from lorakeet_trainer.model.layers.grouping import choose_groupings
 from lorakeet_trainer.model.layers.linear import freeze_linears, use_stored_weight
@@ -121,12 +121,22 @@ class Loader:
         for name, grouping in self._groupings.items():
             model.get_submodule(name).grouping = grouping
         self._replace_stand_ins(model)
+        self._put_towers_last(model)
+        cast_routing_weights(model)
         freeze_linears(model, self._dtype)
         if any(device is not self._first_device for device in self._block_devices.values()):
             blocks = [model.get_submodule(name) for name in self._block_devices]
             devices = [device.torch_device for device in self._block_devices.values()]
             pass_between_devices(blocks, devices, self._first_device.torch_device)
         return model
+
+    def _put_towers_last(self, model: nn.Module) -> None:
+        """A model takes its first parameter's device for its own, and a tower that never runs stays on the host."""
+        for prefix, parent in list(model.named_modules()):
+            for name, child in list(parent.named_children()) if self._inputs.runs(prefix) else ():
+                if not self._inputs.runs(f"{prefix}.{name}".lstrip(".")):
+                    delattr(parent, name)
+                    parent.add_module(name, child)
 
     def _log_quantized_share(self) -> None:
         skeleton = self._inputs.skeleton
