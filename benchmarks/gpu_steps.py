@@ -1,8 +1,10 @@
 """Watches a trainer's steps from outside, through torch's optimizer hook, on a real card or on the null GPU."""
 
 import time
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
 
@@ -113,15 +115,20 @@ class RealWatcher(Watcher):
 
     def _start_tool(self) -> None:
         activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
-        self._profiler = self._tool.enter_context(torch.profiler.profile(activities=activities))
+        self._profiler: Any = self._tool.enter_context(torch.profiler.profile(activities=activities))
 
     def _read_tool(self) -> None:
-        events = self._profiler.key_averages()
-        self.result.launches = sum(event.count for event in events if "LaunchKernel" in event.key)
-        waits = sum(event.count for event in events if event.key.startswith("cu") and "Synchronize" in event.key)
+        # The profiler's own summary would take longer than all of the steps.
+        counts: Counter[str] = Counter()
+        nanoseconds: Counter[str] = Counter()
+        for event in self._profiler.profiler.kineto_results.events():
+            counts[name := event.name()] += 1
+            if event.device_type() == torch.autograd.DeviceType.CUDA:
+                nanoseconds[name] += event.duration_ns()
+        self.result.launches = sum(count for name, count in counts.items() if "LaunchKernel" in name)
+        waits = sum(count for name, count in counts.items() if name.startswith("cu") and "Synchronize" in name)
         self.result.waits = max(0, waits - 1)  # The profiler itself waits as it stops.
-        kernels = [event for event in events if event.device_type == torch.autograd.DeviceType.CUDA]
         self.result.profile = [
-            {"name": event.key, "launches": event.count, "seconds": event.self_device_time_total / 1e6}
-            for event in sorted(kernels, key=lambda event: -event.self_device_time_total)
+            {"name": name, "launches": counts[name], "seconds": total / 1e9}
+            for name, total in nanoseconds.most_common()
         ]

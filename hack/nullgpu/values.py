@@ -83,7 +83,7 @@ def _compute(operation: Any, args: Args, kwargs: Kwargs) -> Any:
         return operation(*args[:3], args[0].dtype)
     if operation is torch.ops.aten.mm.dtype:
         return torch.mm(args[0].float(), args[1].float())
-    if name == "_fused_rms_norm_backward":
+    if name in ("_fused_rms_norm_backward", "native_layer_norm_backward"):
         return get_decompositions([operation])[operation](*args)
     if name == "histc":
         return operation(args[0].float(), *args[1:], **kwargs)

@@ -35,7 +35,7 @@ def saved(project, kind):
     return base
 
 
-@pytest.mark.parametrize("kind", long_except(["dbrx", "idefics3"], LISTED))
+@pytest.mark.parametrize("kind", long_except(["dbrx", "idefics3", "xmod"], LISTED))
 def test_it_starts_from_the_loss_of_plain_transformers_and_learns_and_answers(project, kind):
     base = saved(project, kind)
     # It is copied, because the trainer drops the pages that this process has mapped from the model's files.

@@ -20,10 +20,11 @@ from lorakeet_trainer.device import Device, device_of
 from lorakeet_trainer.model.fallback import Notify
 from lorakeet_trainer.model.file_layouts import refuse_unstated_quantization
 from lorakeet_trainer.model.layers.blocks import pass_between_devices
-from lorakeet_trainer.model.layers.expanding import cast_routing_weights, use_expanding_weights
+from lorakeet_trainer.model.layers.expanding import use_expanding_weights
 from lorakeet_trainer.model.layers.experts import use_stored_experts
 from lorakeet_trainer.model.layers.grouping import choose_groupings
 from lorakeet_trainer.model.layers.linear import freeze_linears, use_stored_weight
+from lorakeet_trainer.model.layers.one_type import keep_one_type
 from lorakeet_trainer.model.layers.storable import (
     by_output,
     is_fused_experts,
@@ -122,7 +123,7 @@ class Loader:
             model.get_submodule(name).grouping = grouping
         self._replace_stand_ins(model)
         self._put_towers_last(model)
-        cast_routing_weights(model)
+        keep_one_type(model)
         freeze_linears(model, self._dtype)
         if any(device is not self._first_device for device in self._block_devices.values()):
             blocks = [model.get_submodule(name) for name in self._block_devices]

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet.recipe import Lora
-from lorakeet_trainer.compat import peft
+from lorakeet_trainer.compat import loads_per_expert_adapters, peft
 from lorakeet_trainer.model.absent_towers import AbsentTower
 from lorakeet_trainer.model.layers.storable import is_fused_experts
 from lorakeet_trainer.model.skeleton import head_of, is_text, language_model_of, name_of, shared_parameters
@@ -80,12 +80,12 @@ def selects_exactly(model: nn.Module, entries: list[str], names: set[str]) -> bo
     return {name for name, _ in model.named_modules() if f".{name}".endswith(endings)} == names
 
 
-def _short_form(model: nn.Module, names: set[str]) -> list[str]:
+def _short_form(model: Any, names: set[str]) -> list[str]:
     """Returns `q_proj` instead of every layer's full name, where that selects the same modules."""
     if any(isinstance(module, AbsentTower) for module in model.modules()):
         return sorted(names)  # Whoever loads the adapter has the tower, whose layers may be named alike.
     parts = dict.fromkeys(names, 1)
-    if any(map(is_fused_experts, model.modules())):
+    if any(map(is_fused_experts, model.modules())) or loads_per_expert_adapters(model.config.model_type):
         parts |= {name: 2 for name in names if name.rpartition(".")[2] in _EXPERT_NAMES}
     short = sorted({".".join(name.split(".")[-count:]) for name, count in parts.items()})
     return short if selects_exactly(model, short, names) else sorted(names)

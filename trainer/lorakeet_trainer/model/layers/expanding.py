@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lorakeet_trainer.model.families import SAME_TYPE_EXPERTS
 from lorakeet_trainer.model.layers.mixins import mix_in
 from lorakeet_trainer.model.layers.storable import by_output
 
@@ -25,21 +24,6 @@ def use_expanding_weights(module: nn.Module, parent: nn.Module, stored: dict[str
     reader = parent if type(parent).__name__.endswith("Experts") else module
     if not isinstance(reader, Expanding):
         mix_in(reader, Expanding)
-
-
-def cast_routing_weights(model: nn.Module) -> None:
-    """Gives experts that add into a tensor of their input's type the router's weights in that type too.
-
-    On a GPU, autocast makes those weights float32.
-    """
-
-    def cast(_: nn.Module, args: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        hidden_states, choices, weights = args
-        return hidden_states, choices, weights.to(hidden_states.dtype)
-
-    for module in model.modules():
-        if type(module).__name__ in SAME_TYPE_EXPERTS:
-            module.register_forward_pre_hook(cast)
 
 
 class StoredTensors(nn.Module):
