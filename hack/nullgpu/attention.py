@@ -14,7 +14,7 @@ def is_attention(name: str) -> bool:
 
 
 def attention(arguments: Arguments) -> list[Tensor]:
-    """Returns a forward kernel's output, or a backward kernel's gradients for the query, the key and the value.
+    """Returns a forward kernel's output, or a backward kernel's gradients for the query, key, value and bias.
 
     The variable-length kernel also returns the scores' log-sum-exp. Its backward kernel trusts the one that it is
     given, and the output, as the real one does.
@@ -46,7 +46,7 @@ def attention(arguments: Arguments) -> list[Tensor]:
     gradient = heads_first(gradient).float()
     d_scores = weights * (gradient @ value.mT - (gradient * output).sum(-1, keepdim=True)) * scale
     d_key, d_value = (one.unflatten(-3, (-1, group)).sum(-3) for one in (d_scores.mT @ query, weights.mT @ gradient))
-    return [heads_first(one) for one in (d_scores @ key, d_key, d_value)]
+    return [heads_first(one) for one in (d_scores @ key, d_key, d_value, d_scores / scale)]
 
 
 def _as_in_memory(lse: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ _SIZED_BY_DATA = {
     "repeat_interleave",
     "unique_consecutive",
 }
+# The CPU lacks these, or wants other tensors from the forward pass, so torch's own formulas take their place.
+_DECOMPOSED = {"_fused_rms_norm_backward", "log_sigmoid_backward", "native_layer_norm_backward"}
 _INDEXING = {"_index_put_impl_", "index", "index_put", "index_put_"}
 
 
@@ -83,7 +85,9 @@ def _compute(operation: Any, args: Args, kwargs: Kwargs) -> Any:
         return operation(*args[:3], args[0].dtype)
     if operation is torch.ops.aten.mm.dtype:
         return torch.mm(args[0].float(), args[1].float())
-    if name in ("_fused_rms_norm_backward", "native_layer_norm_backward"):
+    if name == "log_sigmoid_forward":
+        return operation(*args)[:1]  # Only the CPU keeps a second result for the backward pass.
+    if name in _DECOMPOSED:
         return get_decompositions([operation])[operation](*args)
     if name == "histc":
         return operation(args[0].float(), *args[1:], **kwargs)

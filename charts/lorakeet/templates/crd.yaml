@@ -1595,7 +1595,10 @@ spec:
                       you when unset.
                   compile:
                     description: 'Compile the decoder blocks with `torch.compile`; `auto` does on a GPU, in runs long enough
-                      to repay it. Default: auto.'
+                      to repay it.
+
+
+                      `never` also keeps GRPO''s sampler from replaying CUDA graphs. Default: auto.'
                     enum:
                     - auto
                     - always

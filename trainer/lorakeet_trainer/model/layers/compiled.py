@@ -22,7 +22,8 @@ Function = Callable[..., Any]
 Compiler = Callable[[Function], Function]
 # A function has a graph for each kind of layer, each device, one token or several, and with gradients or without.
 _MOST_GRAPHS = 128
-_WORTHWHILE_OPERATIONS = 1e17  # This is about five minutes of an H100.
+# This is about two minutes of an H100. Compiling takes 15 seconds there with many cores, and saves a quarter.
+_WORTHWHILE_OPERATIONS = 5e16
 
 
 def is_worthwhile(device: Device, parameters: int, tokens: float) -> bool:
