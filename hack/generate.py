@@ -39,7 +39,8 @@ def _rows(node: Json, path: str) -> Iterator[str]:
         default = f"`{json.dumps(child['default']).replace(chr(34), '')}`" if "default" in child else ""
         if name in node.get("required", []):
             default = "required"
-        yield f"| `{path}{name}` | {_type_of(child)} | {default} | {child.get('description', '')} |"
+        description = " ".join(child.get("description", "").split())  # A row of a table is one line.
+        yield f"| `{path}{name}` | {_type_of(child)} | {default} | {description} |"
         inner = child.get("items", child)
         if "properties" in inner and name != "secretRef" and not f"{path}{name}".startswith(NOT_EXPANDED):
             yield from _rows(inner, f"{path}{name}{'[]' if 'items' in child else ''}.")

@@ -161,9 +161,7 @@ class Runtime(SpecModel):
     """The most tokens in one forward pass; a longer example gets a pass of its own. Chosen for you when unset."""
     compile: Literal["auto", "always", "never"] = "auto"
     """Compile the decoder blocks with `torch.compile`; `auto` does on a GPU, in runs long enough to repay it.
-
-    `never` also keeps GRPO's sampler from replaying CUDA graphs.
-    """
+    `never` also keeps GRPO's sampler from replaying CUDA graphs."""
     compile_cache: bool = True
     """Share compiled code with other pods through the cluster's model cache, where there is one."""
     tiling: Literal["auto", "always", "never"] = "auto"

@@ -22,6 +22,8 @@ from tests.support.project import jsonl
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
 
 LISTED = re.findall(r"`(\S+)` \| (?:no padding|padded)", PAGE.read_text())
+# In some release of transformers these make the host wait for the GPU, and then are not recorded.
+MAY_WAIT = {"aria", "aria_text", "chameleon", "dbrx", "gemma3n", "gemma3n_text", "jetmoe", "longcat_flash", "step3p7"}
 BFLOAT16 = {"dtype": "bfloat16"}
 
 
@@ -48,6 +50,14 @@ def test_it_starts_from_the_loss_of_plain_transformers_and_learns_and_answers(pr
     assert second < first
 
 
+@pytest.mark.parametrize(("kind", "whole"), [("dbrx", "router.layer"), ("xmod", "dense1")])
+def test_a_module_that_needs_one_type_can_be_quantized_and_hold_weights_that_are_trained(project, kind, whole):
+    spec = {"lora": {"modulesToSave": [whole]}, "runtime": {"fusedAdapters": False}, "training": TWO_STEPS}
+    ran = project.run(*ONE_GPU, base=saved(project, kind), model=BFLOAT16 | {"quantization": "nf4"}, **spec)
+    first, second = ran.series("loss")
+    assert second < first
+
+
 @pytest.mark.parametrize("kind", long_except([], sorted(PACKABLE)))
 def test_a_replay_of_the_sampler_gives_what_running_it_gives(project, monkeypatch, kind):
     record, recordings, pairs = Gpu.recorded, [], []
@@ -62,7 +72,8 @@ def test_a_replay_of_the_sampler_gives_what_running_it_gives(project, monkeypatc
     spec = {"base": saved(project, kind), "model": BFLOAT16, "method": method, "training": TWO_STEPS}
     project.run(*ONE_GPU, code=75, pauseAtStep=1, **spec)
     if recordings == [None]:
-        pytest.skip("it waits for the GPU, and so is not recorded")
+        assert kind in MAY_WAIT
+        return
     assert len(pairs) == 3
     for replayed, ran in pairs:
         torch.testing.assert_close(replayed, ran)

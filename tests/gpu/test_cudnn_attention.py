@@ -63,6 +63,10 @@ def calls(monkeypatch):
     return seen
 
 
+def row_of(*lengths, **changes):
+    return replace(Case(lengths, group=2, size=64, value_size=64, scale=0.2, cudnn=True), **changes)
+
+
 def test_few_lengths_are_planned_and_they_waste_little():
     planned = {length: planned_length(length) for length in range(1536, 2**17 + 1)}
     assert all(length <= longer <= 1.085 * length and longer % 128 == 0 for length, longer in planned.items())
@@ -73,16 +77,15 @@ def test_few_lengths_are_planned_and_they_waste_little():
 @pytest.mark.parametrize(
     ("case", "expected"),
     [
-        (Case((256, 256)), [(2, 256)]),
-        (Case((130, 130)), [(1, 256), (1, 256)]),
-        (Case((3, 99, 128, 128, 7, 101)), [(2, 128), (1, 128)]),
-        (Case((200, 140, 40), window=140), [(1, 256)]),
-        (Case((99, 99)), []),
-        (Case((200,), value_size=32), []),
+        (row_of(256, 256), [(2, 256)]),
+        (row_of(130, 130), [(1, 256), (1, 256)]),
+        (row_of(3, 99, 128, 128, 7, 101), [(2, 128), (1, 128)]),
+        (row_of(200, 140, 40, window=140), [(1, 256)]),
+        (row_of(99, 99), []),
+        (row_of(200, value_size=32), []),
     ],
 )
 def test_the_sequences_that_it_takes(calls, case, expected):
-    case = replace(case, group=2, size=64, value_size=64 if case.value_size == 16 else 32, scale=0.2, cudnn=True)
     assert_as_eager(case, "cuda", torch.float16, flash=True)
     assert calls == expected
 
@@ -108,7 +111,7 @@ def test_it_equals_eager_attention(calls, seed):
 
 
 def test_a_sequence_gets_exactly_nothing_from_the_neighbour_that_fills_it_up(calls):
-    case = Case((130, 90), group=2, size=64, value_size=64, cudnn=True)
+    case = row_of(130, 90)
     inputs = case.inputs("cuda", torch.bfloat16)
     gradients = torch.autograd.grad(case.ours(*inputs, flash=True)[:, 130:].sum(), inputs)
     assert calls == [(1, 256)]

@@ -268,11 +268,12 @@ class Gpu(Device):
 def _makes_the_host_wait(work: Callable[[], object]) -> bool:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        before = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("warn")
         try:
             work()
         finally:
-            torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.set_sync_debug_mode(before)
     return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 

@@ -1597,7 +1597,6 @@ spec:
                     description: 'Compile the decoder blocks with `torch.compile`; `auto` does on a GPU, in runs long enough
                       to repay it.
 
-
                       `never` also keeps GRPO''s sampler from replaying CUDA graphs. Default: auto.'
                     enum:
                     - auto

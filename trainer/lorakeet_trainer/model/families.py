@@ -14,7 +14,7 @@ class Family:
     input_weighted_experts: str | None = None
     """The class of fused experts whose inputs, and not outputs, are scaled by the router."""
     one_type_module: str | None = None
-    """The class whose code fails when autocast gives its tensors different types."""
+    """The class whose arguments and output must all have one type, which autocast would not give them."""
     token_types: tuple[str, ...] = ()
     """The inputs by which it must be told that each token is text, with a zero."""
     takes_padding: bool = True
@@ -35,7 +35,7 @@ class Family:
 FAMILIES = {
     "chameleon": Family(tiles_head=False),
     "cpmant": Family(refusal="each token sees those after it"),
-    "dbrx": Family(one_type_module="DbrxFFN"),
+    "dbrx": Family(one_type_module="DbrxExperts"),
     "diffusion_gemma": Family(refusal="it writes by diffusion"),
     "doge": Family(refusal="its choice of experts depends on later tokens", refused_with="is_moe"),
     "gemma": Family(gated_mlp="GemmaMLP"),
@@ -53,7 +53,7 @@ FAMILIES = {
     "qwen3": Family(gated_mlp="Qwen3MLP"),
     "reformer": Family(refusal="it trains only on rows whose length is a multiple of its chunks"),
     "xlnet": Family(refusal="each token sees those after it"),
-    "xmod": Family(one_type_module="XmodOutput", generates_as_trained=False),
+    "xmod": Family(one_type_module="XmodAdapter", generates_as_trained=False),
 }
 # transformers' `generate` numbers RoBERTa's positions otherwise than its forward pass does, and gives XLM a mask token.
 _MASKED = "camembert data2vec-text roberta roberta-prelayernorm xlm xlm-roberta xlm-roberta-xl"
@@ -79,7 +79,7 @@ step3p7 vaultgemma video_llama_3 video_llava vipllava whisper youtu
 """
 PACKABLE = set(_PACKING.split())
 if Version(transformers.__version__) < Version("5.27"):
-    PACKABLE -= {"gptj", "moshi"}  # In 5.17, these do not pass a forward's arguments on to their attention.
+    PACKABLE -= {"gptj", "moshi"}  # In 5.17 they keep a forward's arguments from their attention, and in 5.27 not.
 ONE_TYPE_MODULES = {family.one_type_module for family in FAMILIES.values()} - {None}
 GATED_MLPS = {family.gated_mlp for family in FAMILIES.values()} - {None}
 INPUT_WEIGHTED_EXPERTS = {family.input_weighted_experts for family in FAMILIES.values()} - {None}

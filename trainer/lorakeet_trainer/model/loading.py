@@ -121,9 +121,9 @@ class Loader:
                 setattr(module, attribute, buffer.to(self._device_of(name)))
         for name, grouping in self._groupings.items():
             model.get_submodule(name).grouping = grouping
+        keep_one_type(model)
         self._replace_stand_ins(model)
         self._put_towers_last(model)
-        keep_one_type(model)
         freeze_linears(model, self._dtype)
         if any(device is not self._first_device for device in self._block_devices.values()):
             blocks = [model.get_submodule(name) for name in self._block_devices]

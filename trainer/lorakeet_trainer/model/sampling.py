@@ -1,7 +1,9 @@
-"""Samples answers from a model whose attention is packed. A prompt is computed once, and an ended answer no further."""
+"""Samples answers from a model whose attention is packed. A prompt is computed once, and ended answers drop out."""
 
+import logging
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,8 @@ from lorakeet_trainer.model.draws import Draws
 from lorakeet_trainer.model.generation import Sampling
 from lorakeet_trainer.model.layers.answer_cache import AnswerCache
 
+log = logging.getLogger(__name__)
+
 # It takes whole sequences, and gives the logits after the last token of each.
 LastLogits = Callable[[list[NDArray[np.int64]], AnswerCache | None], Tensor]
 # It takes a row of tokens above a row of their positions, one for each answer, and gives the logits after them.
@@ -21,38 +25,53 @@ FEWEST_REPLAYS = 8  # Recording takes as long as a few passes.
 MOST_REPLAYS = 256  # The next recording then leaves out the answers that have ended.
 
 
+@dataclass
+class _Recording:
+    """A pass that can be replayed some more times, each with new values in its inputs."""
+
+    replay: Callable[[], Tensor]
+    inputs: Tensor
+    passes_left: int
+
+
 class _NextTokens:
     """Runs the passes that have one token of each open answer.
 
     A GPU finishes such a pass several times faster than the host can launch it, so there it is replayed if it may be.
     """
 
-    def __init__(self, next_logits: NextLogits, cache: AnswerCache, device: Device, replays: bool) -> None:
+    def __init__(self, next_logits: NextLogits, cache: AnswerCache, device: Device, may_record: bool) -> None:
         self._next_logits = next_logits
         self._cache = cache
         self._device = device
-        self._replays = replays
-        self._replay: Callable[[], Tensor] | None = None
-        self._replays_left = 0
+        self._may_record = may_record
+        self._recording: _Recording | None = None
 
     def logits(self, tokens: list[int], positions: list[int], passes_left: int) -> Tensor:
         inputs = self._device.send(np.array([tokens, positions]))
-        if self._replays and not self._replays_left and passes_left >= FEWEST_REPLAYS:
-            self._record(inputs, min(passes_left, MOST_REPLAYS))
-        if self._replay and self._replays_left:
-            self._replays_left -= 1
-            self._recorded_inputs[:, : len(tokens)] = inputs
-            return self._replay()[: len(tokens)]
+        if self._recording and not self._recording.passes_left:
+            self._recording = None
+        if self._may_record and not self._recording and passes_left >= FEWEST_REPLAYS:
+            self._record(inputs.clone(), min(passes_left, MOST_REPLAYS))
+        if recording := self._recording:
+            recording.passes_left -= 1
+            recording.inputs[:, : len(tokens)] = inputs
+            return recording.replay()[: len(tokens)]
         self._cache.hold(len(tokens), 1)
         return self._next_logits(inputs, self._cache)
 
     def _record(self, inputs: Tensor, passes: int) -> None:
-        self._replay = None  # This frees the last recording's memory first.
-        self._recorded_inputs = inputs.clone()
         self._cache.hold(inputs.shape[1], passes)
-        self._replay = self._device.recorded(partial(self._next_logits, self._recorded_inputs, self._cache))
-        self._replays = self._replay is not None
-        self._replays_left = passes
+        if replay := self._device.recorded(partial(self._next_logits, inputs, self._cache)):
+            self._recording = _Recording(replay, inputs, passes)
+        else:
+            self._may_record = False
+            _say_once("this model makes the host wait for the GPU, so sampling cannot use CUDA graphs and is slower")
+
+
+@lru_cache
+def _say_once(message: str) -> None:
+    log.info("%s", message)
 
 
 def sample(

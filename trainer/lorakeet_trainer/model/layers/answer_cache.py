@@ -12,7 +12,7 @@ from lorakeet_trainer.model.layers.tiled_attention import Scoring
 class AnswerCache:
     """Each answer has a row, in which its prompt ends at the same column as all the others do.
 
-    The first pass has each distinct prompt once. Every later pass has one token of each answer that has not ended.
+    The first pass has each distinct prompt once. Every later pass has one token of each answer that `hold` keeps.
     A layer is known by its turn in a pass, as some models call one module several times.
     """
 

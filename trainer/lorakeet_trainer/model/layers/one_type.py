@@ -1,26 +1,21 @@
-"""Modules whose code needs all of its tensors in one type. On a GPU, autocast turns norms into float32."""
+"""Modules that must keep to the type of their input. On a GPU, autocast turns the results of norms into float32."""
 
-from typing import Any
-
-import torch
 from torch import Tensor, nn
 
 from lorakeet_trainer.model.families import ONE_TYPE_MODULES
-from lorakeet_trainer.model.layers.mixins import mix_in
 
 
-class _OneType(nn.Module):
-    """A mixin for a module that computes in autocast's type throughout, as it would in a plain 16-bit model."""
+def _cast_arguments(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(one.to(args[0].dtype) if one.is_floating_point() else one for one in args)
 
-    def forward(self, *args: Tensor) -> Any:
-        device = args[0].device.type
-        if torch.is_autocast_enabled(device):
-            args = tuple(one.to(torch.get_autocast_dtype(device)) if one.is_floating_point() else one for one in args)
-        with torch.autocast(device, enabled=False):
-            return super().forward(*args)
+
+def _cast_output(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return output.to(args[0].dtype)
 
 
 def keep_one_type(model: nn.Module) -> None:
+    """Gives the other arguments and the output of each such module the type of its first argument."""
     for module in model.modules():
         if type(module).__name__ in ONE_TYPE_MODULES:
-            mix_in(module, _OneType)
+            module.register_forward_pre_hook(_cast_arguments)
+            module.register_forward_hook(_cast_output)
