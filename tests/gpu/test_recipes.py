@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from hack.nullgpu import driver
 from tests.gpu.machines import GPUS
 from tests.gpu.reference import TOLERANCES
 from tests.support.manifests import merged
@@ -31,11 +32,10 @@ def on_both(project, on_cpu, path, changes, processes=1):
 
 
 def test_in_float32(project, on_cpu, path):
-    """Dropout is off, as a GPU draws other numbers, and so is 8-bit state, which its kernel rounds otherwise.
-
-    The rate is raised, so that four steps move the loss.
-    """
-    training = {"learningRate": 0.003, "scheduler": "constant", "optimizer": "adamw"}
+    """Dropout is off, as a GPU draws other numbers. The rate is raised, so that four steps move the loss."""
+    training = {"learningRate": 0.003, "scheduler": "constant"}
+    if not driver.is_loaded():
+        training["optimizer"] = "adamw"  # With 8-bit state, a real card's losses drift from the CPU's.
     if "warmupSteps" in path.read_text():
         training["warmupSteps"] = 1
     changes = {"model": {"dtype": "float32"}, "lora": {"dropout": 0}, "training": training}
