@@ -49,6 +49,11 @@ def read_checkpoint(project, ran, step):
     )
 
 
+def random_examples(*lengths):
+    draw = torch.Generator().manual_seed(0)
+    return [{"input_ids": torch.randint(2, 256, [length], generator=draw).tolist()} for length in lengths]
+
+
 def round_trip(matrix, quantization):
     """Returns what is left of an (outputs, inputs) matrix after bitsandbytes has quantized it on the GPU."""
     matrix = matrix.cuda().contiguous()

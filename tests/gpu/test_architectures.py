@@ -13,10 +13,9 @@ from lorakeet_trainer.model.families import PACKABLE
 from tests.gpu.machines import ONE_GPU
 from tests.models.examine import TWO_STEPS, generates, load, reference_loss, token_rows
 from tests.models.sweep import PAGE
-from tests.models.tiny import tiny_model
+from tests.models.tiny import save_tiny_model
 from tests.support.marks import long_except
 from tests.support.methods import VOWELS
-from tests.support.models import make_tokenizer
 from tests.support.project import jsonl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
@@ -30,11 +29,8 @@ BFLOAT16 = {"dtype": "bfloat16"}
 def saved(project, kind):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip("this release of transformers lacks the architecture")
-    # ShieldGemma 2 cannot read back the names that it writes by default.
-    tiny_model(kind).save_pretrained(base := project.folder / kind, save_original_format=kind != "shieldgemma2")
-    make_tokenizer(None).save_pretrained(base)
     project.write("rows.jsonl", jsonl(row | {"scale": 1} for row in token_rows()))
-    return base
+    return save_tiny_model(kind, project.folder / kind)
 
 
 @pytest.mark.parametrize("kind", long_except(["dbrx", "idefics3", "xmod"], LISTED))

@@ -12,7 +12,7 @@ from lorakeet_trainer.device import Gpu
 from lorakeet_trainer.model.layers import cudnn_attention
 from lorakeet_trainer.model.layers.cudnn_attention import planned_length
 from tests.gpu.machines import ONE_GPU, needs_real_gpu
-from tests.gpu.reference import NO_ROUTING, assert_steps_agree
+from tests.gpu.reference import NO_ROUTING, assert_steps_agree, random_examples
 from tests.support.attention import DTYPES, Case, assert_as_eager
 
 pytestmark = pytest.mark.gpu
@@ -118,11 +118,6 @@ def test_a_sequence_gets_exactly_nothing_from_the_neighbour_that_fills_it_up(cal
     assert all(one[:, :, 130:].any() and not one[:, :, :130].any() for one in gradients)
 
 
-def examples(*lengths):
-    draw = torch.Generator().manual_seed(0)
-    return [{"input_ids": torch.randint(2, 256, [length], generator=draw).tolist()} for length in lengths]
-
-
 @pytest.mark.parametrize(
     ("kind", "runtime"),
     [
@@ -133,7 +128,7 @@ def examples(*lengths):
 )
 def test_steps_agree(project, calls, kind, runtime):
     base = project.models(kind, **SHAPE, **NO_ROUTING.get(kind, {}))
-    rows = examples(300, 129, 256, 40, 2)
+    rows = random_examples(300, 129, 256, 40, 2)
     ran = assert_steps_agree(project, base, examples=rows, model={"dtype": "float16"}, runtime=runtime)
     assert USED in ran.log and {(1, 384), (1, 256)} <= set(calls)
 
@@ -141,13 +136,13 @@ def test_steps_agree(project, calls, kind, runtime):
 @pytest.mark.parametrize(("attention", "longest"), [("flash", 300), ("auto", 99)])
 def test_it_is_left_alone_on_request_and_where_no_example_is_long(project, calls, attention, longest):
     spec = {"model": {"dtype": "float16"}, "runtime": {"attention": attention}}
-    ran = assert_steps_agree(project, project.models(**SHAPE), examples=examples(longest, 5), **spec)
+    ran = assert_steps_agree(project, project.models(**SHAPE), examples=random_examples(longest, 5), **spec)
     assert "using flash attention" in ran.log and USED not in ran.log and not calls
 
 
 def test_a_kernel_that_would_mix_neighbours_is_not_used(project, calls, monkeypatch):
     monkeypatch.setattr(cudnn_attention, "_NO_WEIGHT", 0.0)
     monkeypatch.delenv("LORAKEET_NO_FALLBACK")
-    spec = {"model": {"dtype": "float16"}, "flags": ONE_GPU, "examples": examples(300, 5)}
+    spec = {"model": {"dtype": "float16"}, "flags": ONE_GPU, "examples": random_examples(300, 5)}
     log = assert_steps_agree(project, project.models(**SHAPE), **spec).log
     assert "cuDNN's attention does not work here" in log and USED not in log

@@ -11,7 +11,7 @@ from lorakeet_trainer.model.layers.blocks import Recomputable
 from lorakeet_trainer.model.layers.mixins import mix_in
 from lorakeet_trainer.model.transfers import HostPages
 from tests.gpu.machines import ONE_GPU, TWO_GPUS, needs_null_gpu, needs_two_gpus
-from tests.gpu.reference import assert_steps_agree
+from tests.gpu.reference import assert_steps_agree, random_examples
 from tests.support.marks import long
 from tests.support.tiles import small_tiles
 
@@ -40,8 +40,7 @@ def test_tiled_steps_with_offloaded_activations_agree(project, monkeypatch, kind
 @pytest.mark.parametrize("strategy", [long("shard"), "split"])
 def test_activations_are_offloaded_on_two_gpus(project, strategy):
     """One row is longer than a tile, since other processes know nothing of `small_tiles`."""
-    draw = torch.Generator().manual_seed(0)
-    examples = [{"input_ids": torch.randint(2, 256, [length], generator=draw).tolist()} for length in (1100, 30)]
+    examples = random_examples(1100, 30)
     base = project.models(max_position_embeddings=2048)
     runtime = LEAN | {"strategy": strategy}
     ran = assert_steps_agree(project, base, TWO_GPUS, examples, runtime=runtime, training={"maxLength": 2048})

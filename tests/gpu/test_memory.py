@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.gpu.machines import ONE_GPU
-from tests.gpu.reference import assert_steps_agree
+from tests.gpu.reference import assert_steps_agree, random_examples
 from tests.support.project import jsonl
 
 pytestmark = pytest.mark.gpu
@@ -19,8 +19,7 @@ def allocate(size):
 
 
 def sequences(count, length):
-    draw = torch.Generator().manual_seed(0)
-    return [{"input_ids": torch.randint(2, 256, [length], generator=draw).tolist()} for _ in range(count)]
+    return random_examples(*[length] * count)
 
 
 @contextmanager

@@ -9,8 +9,7 @@ from hack.nullgpu import driver
 from lorakeet_trainer.model.weights.formats import DenseWeight, Destination, share_allocations
 from tests.gpu.machines import ONE_GPU, other_machine
 from tests.models.examine import compare, load, token_rows, train
-from tests.models.tiny import tiny_model
-from tests.support.models import make_tokenizer
+from tests.models.tiny import save_tiny_model
 from tests.support.project import jsonl
 from tests.support.quantized import in_fp8, in_mxfp4, in_nf4_by_expert, load_expanded
 
@@ -22,12 +21,6 @@ OFFLOADED = {"offload": "cpu", "maxMemory": {"gpu": "1Ki"}}
 @pytest.fixture(autouse=True)
 def tokens(project):
     project.write("rows.jsonl", jsonl(token_rows()))
-
-
-def saved(project, kind):
-    tiny_model(kind).save_pretrained(base := project.folder / kind)
-    make_tokenizer(None).save_pretrained(base)
-    return base
 
 
 @pytest.mark.parametrize(("stored", "runtime"), [("mxfp4", {}), ("fp8", OFFLOADED), ("nf4", {})])
@@ -69,14 +62,17 @@ def test_small_floats_expand_on_a_t4_in_float16(project):
 
 @pytest.mark.parametrize("kind", ["gemma3n", "dbrx"])
 def test_layers_of_other_modalities_and_experts_with_their_own_code(project, kind):
-    base = saved(project, kind)
+    base = save_tiny_model(kind, project.folder / kind)
     compare(train(project, base, *ONE_GPU, runtime=OFFLOADED), copy.deepcopy(load(kind, base)))
 
 
 def test_flash_attention_takes_values_that_are_narrower_than_the_keys(project):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("flash attention needs Ampere or newer")
-    spec = {"base": saved(project, "minicpm3"), "training": {"maxSteps": 2, "learningRate": 0.001}}
+    spec = {
+        "base": save_tiny_model("minicpm3", project.folder / "minicpm3"),
+        "training": {"maxSteps": 2, "learningRate": 0.001},
+    }
     flash, plain = (project.run(*ONE_GPU, model={"dtype": dtype}, **spec) for dtype in ("float16", "float32"))
     assert "using flash attention" in flash.log
     for key in ("loss", "gradNorm"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.gpu.machines import ONE_GPU
-from tests.gpu.reference import NO_ROUTING, assert_steps_agree
+from tests.gpu.reference import NO_ROUTING, assert_steps_agree, random_examples
 from tests.support.marks import long
 
 pytestmark = pytest.mark.gpu
@@ -54,8 +54,7 @@ def test_real_head_sizes(project, kind, size, heads, groups, attention):
     shape = {"head_dim": size, "num_attention_heads": heads, "num_key_value_heads": groups, "initializer_range": 0.05}
     if kind == "mistral":
         shape["sliding_window"] = 140
-    draw = torch.Generator().manual_seed(0)
-    examples = [{"input_ids": torch.randint(2, 256, [length], generator=draw).tolist()} for length in (300, 129, 2)]
+    examples = random_examples(300, 129, 2)
     base = project.models(kind, **shape)
     ran = assert_steps_agree(project, base, examples=examples, model=BFLOAT16, runtime={"attention": attention})
     assert ("using flash attention" in ran.log) == (attention == "flash")

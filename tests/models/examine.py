@@ -23,7 +23,7 @@ from lorakeet_trainer.model.layers import attention
 from lorakeet_trainer.model.weights.formats import StoredWeight
 from lorakeet_trainer.train import loop, stage
 from lorakeet_trainer.train.rollouts import Rollouts
-from tests.models.tiny import model_class, tiny_config, tiny_model
+from tests.models.tiny import model_class, save_tiny_model, tiny_config
 from tests.support.models import make_tokenizer
 from tests.support.project import Project, jsonl
 from tests.support.quantized import looked_up
@@ -283,12 +283,11 @@ def examine(kind, folder, try_packing=False):
     """Returns what is found of an architecture that passes or is refused by the check, and raises otherwise."""
     base, verdict = folder / "base", Verdict(kind)
     try:
-        # ShieldGemma 2 cannot read back the names that it writes by default.
-        tiny_model(kind).save_pretrained(base, save_original_format=kind != "shieldgemma2")
+        save_tiny_model(kind, base)
     except (AttributeError, ValueError):
         assert kind in NOT_BUILT
         tiny_config(kind).save_pretrained(base)
-    make_tokenizer(None).save_pretrained(base)
+        make_tokenizer(None).save_pretrained(base)
     project = Project(folder, None)
     project.write("rows.jsonl", jsonl(token_rows()))
     model = load(kind, base) if (base / "model.safetensors").exists() else None

@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import (
 
 from lorakeet_trainer.model.absent_towers import leave_out_timm_towers
 from tests.models.tiny_exceptions import EXCEPTIONS, FIRST_PLACEHOLDER, HIDDEN, STARTING_POINTS, VOCABULARY, WINDOW
+from tests.support.models import make_tokenizer
 
 _POSITIONS = 512
 # In each table of rules, the first pattern that matches a whole key gives that key its size.
@@ -252,3 +253,11 @@ def _fit_rope(small, multimodal):
             pairs = int(small.get("head_dim", 16) * one.get("partial_rotary_factor", 1)) // 2
             share = max(1, pairs // 3)
             one["mrope_section"] = [share, share, pairs - 2 * share]
+
+
+def save_tiny_model(kind, folder):
+    """Writes the model and a tokenizer, and returns their folder."""
+    # ShieldGemma 2 cannot read back the names that it writes by default.
+    tiny_model(kind).save_pretrained(folder, save_original_format=kind != "shieldgemma2")
+    make_tokenizer(None).save_pretrained(folder)
+    return folder
