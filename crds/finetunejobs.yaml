@@ -1354,25 +1354,52 @@ spec:
                     description: 'Also write the base model with the adapter folded in, in 16 bits, to `<run id>/merged/`.
                       Default: false.'
                     type: boolean
+                  gguf:
+                    properties:
+                      quantization:
+                        description: 'The type of the matrices. Default: q8_0.'
+                        enum:
+                        - f16
+                        - q8_0
+                        - q4_0
+                        type: string
+                    type: object
+                    description: Also write it for llama.cpp and Ollama, to `<run id>/gguf/<job name>.gguf`; `{}` switches
+                      it on.
+                    x-kubernetes-preserve-unknown-fields: true
                   publish:
                     description: Stable locations to serve from.
                     items:
                       properties:
                         uri:
-                          description: A folder, or a Hub repository, which is created private. Each new run replaces the
-                            last one's files there.
+                          description: A folder, a Hub repository, which is created private, or `oci://registry/repository:tag`.
                           maxLength: 4096
                           minLength: 1
                           type: string
-                          pattern: ^((hf|s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
+                          pattern: ^((hf|oci|s3|gs|az|pvc)://[^/@\s]+|[^:/\n]*)(/[^\n]*)?$
                         content:
-                          description: '`merged` implies `merge`. Default: adapter.'
+                          description: '`merged` implies `merge`, and `gguf` implies `gguf`. Default: adapter.'
                           enum:
                           - adapter
                           - merged
+                          - gguf
                           type: string
+                        path:
+                          description: 'The folder of the files in an image. Default: /models.'
+                          maxLength: 128
+                          pattern: ^(/|(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+/?)$
+                          type: string
+                        plainHttp:
+                          description: 'Reach the image''s registry without TLS. Default: false.'
+                          type: boolean
+                        versioned:
+                          description: 'Write to `<uri>/<run id>/`, or to a tag that ends in the run id, and never change
+                            it. Else each run replaces
+
+                            the last. Default: false.'
+                          type: boolean
                         overwrite:
-                          description: 'Allow replacing files that Lorakeet did not write. The files of the job''s inputs
+                          description: 'Allow replacing files, or an image, that Lorakeet did not write. The job''s inputs
                             are never replaced. Default: false.'
                           type: boolean
                         secretRef:
@@ -1391,8 +1418,25 @@ spec:
                       - uri
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                      x-kubernetes-validations:
+                      - rule: '!self.uri.startsWith(''oci://'') || self.uri.matches(r''^oci://[A-Za-z0-9.-]+(:[0-9]{1,5})?(/[a-z0-9]+(([.]|__?|-+)[a-z0-9]+)*)+(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127})?$'')'
+                        message: write an image as oci://registry/repository:tag, with the repository in lower case and no
+                          digest
+                      - rule: self.uri.startsWith('oci://') || ((!has(self.path) || self.path == '/models') && !(has(self.plainHttp)
+                          && self.plainHttp))
+                        message: path and plainHttp need an oci:// uri
+                      - rule: '!(has(self.versioned) && self.versioned && self.uri.startsWith(''hf://''))'
+                        message: the Hub keeps each run as a commit, so remove versioned and serve a revision
+                      - rule: '!(has(self.versioned) && self.versioned && self.uri.startsWith(''oci://'') && self.uri.matches('':[^:/]{56}[^:/]*$''))'
+                        message: a versioned image's tag may have 55 characters, as the run id is added to it
                     maxItems: 8
                     type: array
+                  keepRuns:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: How many of this job's newest finished runs to keep; all when unset. A run that is in use
+                      stays too.
                 required:
                 - uri
                 type: object

@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 from lorakeet.base import Count, Json, Model, SpecModel, Whole, digest
 from lorakeet.data import Dataset, Evaluation, Tokenizer
 from lorakeet.method import LEARNING_RATE, Dpo, Grpo, Kto, Method
-from lorakeet.operating import Checkpointing, HelperPods, Output, Resources, Runtime, Tracking
+from lorakeet.operating import Checkpointing, HelperPods, Resources, Runtime, Tracking
+from lorakeet.output import Output
 from lorakeet.pod import Pod
 from lorakeet.recipe import BaseModelSpec, Lora, Pretrained, Training
 from lorakeet.scoring import Grader, Judge, Scoring

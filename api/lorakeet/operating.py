@@ -5,7 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WithJsonSchema, WrapValidator
 
 from lorakeet.base import Bytes, Count, Name, Quantity, Rule, SpecModel, Whole, exclusive
-from lorakeet.uris import ModelUri, OutputUri, SecretRef
+
+# These two were released in this module.
+from lorakeet.output import Output as Output
+from lorakeet.output import Publication as Publication
 
 Strategy = Literal["replicate", "split", "shard"]
 MAX_GPUS = 64
@@ -24,40 +27,6 @@ GpuCount = Annotated[
     WrapValidator(_count_or_auto),
     WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": "^auto$", "minimum": 0, "maximum": MAX_GPUS}),
 ]
-
-
-class Publication(SpecModel):
-    uri: ModelUri
-    """A folder, or a Hub repository, which is created private. Each new run replaces the last one's files there."""
-    content: Literal["adapter", "merged"] = "adapter"
-    """`merged` implies `merge`."""
-    overwrite: bool = False
-    """Allow replacing files that Lorakeet did not write. The files of the job's inputs are never replaced."""
-    secret_ref: SecretRef | None = None
-    """`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run."""
-
-
-class Output(SpecModel):
-    uri: OutputUri
-    """Each run gets a folder under this one."""
-    secret_ref: SecretRef | None = None
-    """`{name}` of a Secret with credentials for this URI alone. Changing it keeps the run."""
-    merge: bool = False
-    """Also write the base model with the adapter folded in, in 16 bits, to `<run id>/merged/`."""
-    publish: list[Publication] = Field(default=[], max_length=8)
-    """Stable locations to serve from."""
-
-    rules = (
-        Rule(
-            "!has(self.publish) || self.publish.all(a, self.publish.exists_one(b, a.uri == b.uri))",
-            lambda output: len({target.uri.rstrip("/") for target in output.publish}) == len(output.publish),
-            "give each entry of publish a uri of its own",
-        ),
-    )
-
-    @property
-    def merges(self) -> bool:
-        return self.merge or any(target.content == "merged" for target in self.publish)
 
 
 class Requirements(SpecModel):

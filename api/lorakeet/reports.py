@@ -15,7 +15,7 @@ from lorakeet.base import Json, Model, as_quantity
 from lorakeet.errors import Reason
 from lorakeet.job import FineTuneJob, Spec
 from lorakeet.memory import Footprint
-from lorakeet.operating import Output
+from lorakeet.output import Output
 from lorakeet.scoring import MAX_GRADERS
 from lorakeet.sizing import can_run, estimate, planned_layout
 from lorakeet.status import (

@@ -18,6 +18,9 @@ REVISION_NEEDS_HUB = Rule(
     lambda source: not source.revision or source.uri.startswith("hf://"),
     "revision needs an hf:// uri",
 )
+# This is the grammar of the OCI distribution specification, with a tag that may be left out.
+_PART = "[a-z0-9]+(([.]|__?|-+)[a-z0-9]+)*"
+IMAGE_URI = f"^oci://[A-Za-z0-9.-]+(:[0-9]{{1,5}})?(/{_PART})+(:[A-Za-z0-9_][A-Za-z0-9_.-]{{0,127}})?$"
 _HUB_PAGE = re.compile(
     r"(https?://)?(www\.)?(huggingface|hf)\.co/(datasets/)?+(?P<repo>[\w.-]+(/(?!(tree|blob|resolve)/)[\w.-]+)?)"
     r"(/viewer(/.*)?|/(tree|blob)/(?P<revision>[^/]+)(?P<path>/.*)?)?"
@@ -47,9 +50,11 @@ def _uri_type(*schemes: str) -> tuple[Any, ...]:
 _MODEL = _uri_type("hf", *STORE_SCHEMES)
 _DATA = _uri_type("hf", "https", *STORE_SCHEMES)
 _OUTPUT = _uri_type(*STORE_SCHEMES)
+_TARGET = _uri_type("hf", "oci", *STORE_SCHEMES)
 ModelUri = Annotated[str, _MODEL[0], _MODEL[1]]
 DataUri = Annotated[str, _DATA[0], _DATA[1]]
 OutputUri = Annotated[str, _OUTPUT[0], _OUTPUT[1]]
+TargetUri = Annotated[str, _TARGET[0], _TARGET[1]]
 
 
 class SecretRef(SpecModel):
@@ -69,6 +74,13 @@ def split_uri(uri: str) -> tuple[str, str, str]:
     """
     match = re.fullmatch(r"([a-z0-9]+)://([^/]+)/?(.*)", uri)
     return (match[1], match[2], match[3]) if match else ("", "", uri)
+
+
+def split_image(uri: str) -> tuple[str, str, str]:
+    """Returns the registry, the repository and the tag of an `oci://` URI. The tag may be empty."""
+    _, registry, name = split_uri(uri)
+    repository, _, tag = name.partition(":")
+    return registry, repository, tag
 
 
 def join_uri(uri: str, *parts: str) -> str:

@@ -9,7 +9,7 @@ from lorakeet.data import Dataset
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.memory import Footprint
-from lorakeet.operating import Output, Publication
+from lorakeet.output import Output, Publication
 from lorakeet.recipe import Pretrained
 from lorakeet.scoring import Judge
 from lorakeet.sizing import disk_bytes

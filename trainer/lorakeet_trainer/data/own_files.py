@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from lorakeet.operating import Output
+from lorakeet.output import Output
 from lorakeet.uris import split_uri
 from lorakeet_trainer.storage.store import local_path
 

@@ -8,7 +8,7 @@ from lorakeet.base import Json
 from lorakeet.data import Columns, Dataset
 from lorakeet.memory import Footprint
 from lorakeet.method import LEARNING_RATE
-from lorakeet.operating import Output
+from lorakeet.output import Output
 from lorakeet_trainer.data.answer_reader import NoPrompt
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.preference_rows import PairReader

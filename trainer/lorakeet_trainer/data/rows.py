@@ -8,7 +8,7 @@ from typing import Any
 
 from lorakeet.data import Dataset
 from lorakeet.errors import Failure, Reason
-from lorakeet.operating import Output
+from lorakeet.output import Output
 from lorakeet.uris import without_query
 from lorakeet_trainer.data.errors import BadFile
 from lorakeet_trainer.data.left_out import warn

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from lorakeet.data import Dataset, Format
 from lorakeet.errors import Failure, Reason
-from lorakeet.operating import Output
+from lorakeet.output import Output
 from lorakeet.uris import join_uri, split_uri, without_query
 from lorakeet_trainer.data.file_names import EXTENSIONS, format_of, is_hidden, is_metadata, matches
 from lorakeet_trainer.data.layout import Choice, choose_by_glob, choose_files

@@ -13,6 +13,7 @@ from lorakeet_trainer.storage.store import file_digest
 
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CONFIG = "config.json"
+MODELFILE = "Modelfile"
 MODEL_CARD = "README.md"
 
 

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 from lorakeet.base import Json
 from lorakeet.data import Dataset
-from lorakeet.operating import Output
+from lorakeet.output import Output
 from lorakeet.scoring import Grader
 from lorakeet_trainer.data.reasoning import THINK, without_reasoning
 from lorakeet_trainer.data.rows import raw_rows

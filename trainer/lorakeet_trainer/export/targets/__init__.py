@@ -7,7 +7,7 @@ from typing import Protocol
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
-from lorakeet.operating import Publication
+from lorakeet.output import Publication
 from lorakeet.uris import split_uri
 from lorakeet_trainer.export.bundle import Bundle
 from lorakeet_trainer.export.targets import folder, hub

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lorakeet.errors import Reason
-from lorakeet.operating import Publication
+from lorakeet.output import Publication
 from lorakeet_trainer.export.bundle import ADAPTER_CONFIG, MODEL_CONFIG, Bundle
 from lorakeet_trainer.export.targets.record import RECORD, Holdings, Published, Update
 from lorakeet_trainer.storage.run_folder import check_output, stored_digest

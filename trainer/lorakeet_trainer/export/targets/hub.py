@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, errors
 
 from lorakeet.errors import Failure, Reason
-from lorakeet.operating import Publication
+from lorakeet.output import Publication
 from lorakeet_trainer.export.bundle import Bundle
 from lorakeet_trainer.export.targets.record import RECORD, Holdings, Update
 from lorakeet_trainer.storage.hub import hub_client
