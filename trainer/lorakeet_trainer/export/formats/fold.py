@@ -4,8 +4,9 @@ import json
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import safetensors.torch
 import torch
@@ -21,6 +22,14 @@ from lorakeet_trainer.model.stored_tensors import Location
 _PART = re.compile(
     r"(.+)\.(?:lora_(?:embedding_)?(A|B|magnitude_vector)|token_adapter\.trainable_tokens_(delta))(?:\.weight)?"
 )
+
+
+class Rows(Protocol):
+    """This is a tensor, or something that reads only the rows that are asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
 class Changes:
@@ -98,6 +107,48 @@ class Changes:
             if "magnitude_vector" in parts:
                 rows *= (parts["magnitude_vector"] / rows.norm(dim=1))[:, None]
         return tensor
+
+    def applied_in_slices(self, name: str, base: Rows, height: int) -> Iterator[Tensor]:
+        """Yields a dense model's changed parameter in float32, `height` rows at a time."""
+        parts = self._parts.get(name, {})
+        if "whole" in parts:
+            yield from (rows.float() for rows in parts["whole"].split(height))
+            return
+        is_embedding = isinstance(self._skeleton.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+
+        def summed() -> Iterator[Tensor]:
+            for start, rows in self._with_new_rows(name, base, height):
+                if "A" in parts:
+                    left, right = (parts["A"].T, parts["B"].T) if is_embedding else (parts["B"], parts["A"])
+                    rows.addmm_(left[start : start + height].float(), right.float(), alpha=self._scale(len(right)))
+                yield rows
+
+        if (magnitude := parts.get("magnitude_vector")) is None:
+            yield from summed()
+        elif is_embedding:  # An embedding's magnitudes are those of its columns, which take a pass of their own.
+            norms = torch.stack([rows.norm(dim=0) for rows in summed()]).norm(dim=0)
+            yield from (rows.mul_(magnitude / norms) for rows in summed())
+        else:
+            for rows, own in zip(summed(), magnitude.split(height), strict=True):
+                yield rows.mul_((own / rows.norm(dim=1))[:, None])
+
+    def _with_new_rows(self, name: str, base: Rows, height: int) -> Iterator[tuple[int, Tensor]]:
+        """Yields copies of a parameter's slices, each with its first row's index, grown and with the trained rows."""
+        stored = len(base)
+        total = max(stored, self._rows or 0) if name in (self.embedding, self.head) else stored
+        if total > stored:
+            sums = [base[start : start + height].float().sum(0) for start in range(0, stored, height)]
+            mean = torch.stack(sums).sum(0, keepdim=True) / stored
+        trained = self._parts.get(name, {}).get("delta")
+        for start in range(0, total, height):
+            stop = min(start + height, total)
+            pieces = [base[start : min(stop, stored)].float()] if start < stored else []
+            rows = torch.cat(pieces + [mean] * (stop - max(start, stored)) if stop > stored else pieces)
+            if trained is not None:
+                places = torch.tensor(self._trained_rows) - start
+                inside = (places >= 0) & (places < len(rows))
+                rows[places[inside]] = trained[inside].float()
+            yield start, rows
 
     def is_shared(self, name: str) -> bool:
         """Returns whether the base model stores this parameter once, for both its embeddings and its head."""

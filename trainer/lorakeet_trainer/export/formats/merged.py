@@ -72,13 +72,19 @@ def _stored(run: RunFolder, result: Result) -> Merged | None:
     return None if damaged or merged.adapter_sha256 != result.adapter_sha256 else merged
 
 
+def trained_base(model: BaseModelSpec, result: Result, scratch: Path) -> Source:
+    """Opens the base model, or raises a Failure if it is no longer the one that the run was trained on."""
+    source = Source(model, scratch, commit=result.inputs.get("modelCommit"))
+    if source.fingerprint() != result.inputs["model"]:
+        raise Failure(Reason.MODEL_NOT_FOUND, f"{model.uri} has changed since the run; restore it, or {RUN_AGAIN}")
+    return source
+
+
 def _merge(
     model: BaseModelSpec, run: RunFolder, result: Result, adapter: Path, folder: Path, tell: Callable[[str], None]
 ) -> dict[str, File]:
     """Stores and returns the files that come from the base. The configuration stays in `folder`, to be stored last."""
-    source = Source(model, folder.parent / "model", commit=result.inputs.get("modelCommit"))
-    if source.fingerprint() != result.inputs["model"]:
-        raise Failure(Reason.MODEL_NOT_FOUND, f"{model.uri} has changed since the run; restore it, or {RUN_AGAIN}")
+    source = trained_base(model, result, folder.parent / "model")
     for path in (_RECORD, f"merged/{MODEL_CONFIG}"):
         run.store.delete(path)
     files = {}

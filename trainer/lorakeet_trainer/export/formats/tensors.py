@@ -3,6 +3,8 @@
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +20,26 @@ from lorakeet_trainer.model.weights.prequantized import Prequantization, Quantiz
 from lorakeet_trainer.storage.source import Source
 
 Tensors = Iterator[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class _StoredTensor:
+    """A file may hold the whole model, so it is opened for each read, and its pages go with what was read."""
+
+    path: Path
+    key: str
+
+    def whole(self) -> Tensor:
+        with safe_open(self.path, "pt") as opened:
+            return opened.get_tensor(self.key)
+
+    def __len__(self) -> int:
+        with safe_open(self.path, "pt") as opened:
+            return opened.get_slice(self.key).get_shape()[0]
+
+    def __getitem__(self, rows: slice, /) -> Tensor:
+        with safe_open(self.path, "pt") as opened:
+            return opened.get_slice(self.key)[rows.start : min(rows.stop, len(self))]
 
 
 class MergedTensors:
@@ -43,6 +65,27 @@ class MergedTensors:
         self._converter_inputs: dict[str, list[tuple[str, Location, Tensor]]] = defaultdict(list)
 
     def read(self, tell: Callable[[str], None]) -> Tensors:
+        for stored in self._in_files(tell):
+            for whole in self._expanded(stored.key, stored.whole()):
+                yield from self._changed(*whole)
+
+    def read_in_slices(
+        self, heights: dict[str, int], tell: Callable[[str], None]
+    ) -> Iterator[tuple[str, Iterator[Tensor]]]:
+        """Yields these parameters of a dense model by their own names, each as float32 slices of so many rows.
+
+        Each must be used up before the next is taken. Only a quantized matrix is ever whole in memory.
+        """
+        for stored in self._in_files(tell):
+            is_quantized = stored.key in self._owners
+            for key, base in self._expanded(stored.key, stored.whole()) if is_quantized else [(stored.key, stored)]:
+                location = self._locate(key)
+                for name in () if location.converter else self._shared.get(location.name, [location.name]):
+                    if name in heights and name not in self._written:
+                        self._written.add(name)
+                        yield name, self._changes.applied_in_slices(name, base, heights[name])
+
+    def _in_files(self, tell: Callable[[str], None]) -> Iterator[_StoredTensor]:
         files = self._source.weight_files()
         index = weight_map(self._source)
         for number, file in enumerate(files, start=1):
@@ -52,12 +95,7 @@ class MergedTensors:
                     keys = opened.offset_keys()
                 if number == 1:
                     self._survey(list(index or keys))
-                for key in self._in_groups(keys):
-                    # A file may hold the whole model, so it is opened for each tensor, and its pages go with that.
-                    with safe_open(path, "pt") as opened:
-                        tensor = opened.get_tensor(key)
-                    for whole in self._expanded(key, tensor):
-                        yield from self._changed(*whole)
+                yield from (_StoredTensor(path, key) for key in self._in_groups(keys))
 
     def _survey(self, keys: list[str]) -> None:
         self._groups = quantized_groups(keys) if self._stored else {}
