@@ -1,4 +1,7 @@
-"""The export's peak memory as the model grows, against peft's `merge_and_unload`. Each merge is a new process."""
+"""The export's peak memory as the model grows, against peft's `merge_and_unload`. Each merge is a new process.
+
+Usage: python -m benchmarks.merge [WHO ...], where WHO is Lorakeet, peft, or a quantization of the GGUF export.
+"""
 
 import json
 import random
@@ -7,14 +10,22 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import get_args
 
 from benchmarks import common, shapes
 from lorakeet import load_manifest
 from lorakeet.base import Json
 from lorakeet.memory import MERGED_SHARD_BYTES
+from lorakeet.output import Gguf, Quantization
 from lorakeet_trainer.process.startup import import_libraries
 
-LAYERS = (22, 88)
+MODELS = {
+    "TinyLlama": shapes.TINYLLAMA_1B,
+    "TinyLlama, 88 layers": shapes.TINYLLAMA_1B | {"num_hidden_layers": 88},
+    "Llama 3 70B, 2 layers": shapes.LLAMA3_70B | {"num_hidden_layers": 2},
+}
+EXPORTS: dict[str, Json] = {"Lorakeet": {"merge": True}}
+EXPORTS |= {kind: {"gguf": Gguf(quantization=kind)} for kind in get_args(Quantization)}
 
 
 def merge(who: str, manifest: Path) -> Json:
@@ -25,8 +36,8 @@ def merge(who: str, manifest: Path) -> Json:
     spec = load_manifest(manifest).spec
     (adapter,) = Path(spec.output.uri).glob("*/adapter")
     started = time.monotonic()
-    if who == "Lorakeet":
-        spec = spec.model_copy(update={"output": spec.output.model_copy(update={"merge": True})})
+    if who in EXPORTS:
+        spec = spec.model_copy(update={"output": spec.output.model_copy(update=EXPORTS[who])})
         export(spec, adapter.parent.name, Reporter(), Path(tempfile.mkdtemp(dir=manifest.parent)))
     else:
         import peft
@@ -34,30 +45,29 @@ def merge(who: str, manifest: Path) -> Json:
         model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="auto")
         model.merge_and_unload().save_pretrained(adapter.parent / "merged", max_shard_size=MERGED_SHARD_BYTES)
     seconds = time.monotonic() - started
-    shutil.rmtree(adapter.parent / "merged")
+    shutil.rmtree(adapter.parent / ("gguf" if who in get_args(Quantization) else "merged"))
     return {"seconds": seconds, "peak": common.peak_host_bytes()}
 
 
-def main() -> None:
+def main(contenders: list[str]) -> None:
     print(f"{common.hardware()}\n")
-    common.print_row("Weights", "Merged by", "Seconds", "Peak memory", header=True)
-    for layers in LAYERS:
+    common.print_row("Model", "Weights", "Merged by", "Seconds", "Peak memory", header=True)
+    for name, shape in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
             scratch = Path(folder)
-            model = common.write_model(scratch / "model", shapes.TINYLLAMA_1B | {"num_hidden_layers": layers})
+            model = common.write_model(scratch / "model", shape)
             size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
             rows = common.write_rows(scratch / "rows.jsonl", [common.token_row(random.Random(0), 4, 4)])
             manifest = common.write_manifest(scratch, {"uri": str(model), "dtype": "bfloat16"}, {"uri": str(rows)})
             common.in_new_process("benchmarks.contenders", "lorakeet", manifest)
-            for who in ("Lorakeet", "peft"):
+            for who in contenders:
                 run = common.in_new_process("benchmarks.merge", who, manifest)
-                common.print_row(
-                    f"{size / 2**30:.2f} GiB", who, f"{run['seconds']:.0f}", f"{run['peak'] / 2**30:.2f} GiB"
-                )
+                figures = f"{run['seconds']:.0f}", f"{run['peak'] / 2**30:.2f} GiB"
+                common.print_row(name, f"{size / 2**30:.2f} GiB", who, *figures)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[-1].endswith(".json"):
         print("\n" + json.dumps(merge(sys.argv[1], Path(sys.argv[2]))))
     else:
-        main()
+        main(sys.argv[1:] or [*EXPORTS, "peft"])

@@ -30,23 +30,20 @@ class Prompt:
 
     def for_llama_cpp(self, lead: str) -> Templates:
         """Returns the templates, printing `lead` first, with those variables fixed that llama.cpp gives otherwise."""
-        fixed: Json = {"bos_token": ""} | self.special_tokens
-        for name in self.special_tokens.keys() & {"bos_token", "eos_token"}:
-            del fixed[name]
-        # llama-server always switches thinking on, and so would overrule the template's default.
-        usual, on, off = (self.text(_QUESTION, **way) for way in ({}, *({"enable_thinking": v} for v in (True, False))))
-        if on != usual == off:
-            fixed["enable_thinking"] = False
-        # Jinja removes the line break after each of these blocks.
-        opening = f"{{{{ {lead!r} }}}}{{% if true %}}{{% endif %}}\n" if lead else ""
-        return {
-            name: "".join(
-                f"{{% set {key} = {fixed[key]!r} %}}\n" for key in sorted(variables_read(text) & fixed.keys())
-            )
-            + opening
-            + text
-            for name, text in self.templates.items()
-        }
+        # Unless they are unset again, the server's own values overrule the defaults that training took.
+        values = dict.fromkeys(("date_string", "datetime", "bos_token"), "left_undefined")
+        if self.text(_QUESTION) != self.text(_QUESTION, enable_thinking=True):
+            values["enable_thinking"] = "left_undefined"
+        values |= {name: repr(token) for name, token in self.special_tokens.items()}
+        for name in self.special_tokens.keys() & {"bos_token", "eos_token"}:  # The server reads these from the file.
+            del values[name]
+
+        def amended(source: str) -> str:
+            blocks = [f"{{% set {name} = {values[name]} %}}" for name in sorted(variables_read(source) & values.keys())]
+            blocks += [f"{{% if true %}}{{{{ {lead!r} }}}}{{% endif %}}"] if lead else []
+            return "\n".join([*blocks, source])  # Jinja removes the line break after a block.
+
+        return {name: amended(source) for name, source in self.templates.items()}
 
 
 def prompt_of(templates: Templates, special_tokens: dict[str, str], dataset: Dataset, row_kind: str | None) -> Prompt:

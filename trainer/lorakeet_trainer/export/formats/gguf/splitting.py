@@ -49,7 +49,8 @@ def pre_tokenizer_of(content: Json, backend: Tokenizer) -> str | None:
     splitters = _steps(content["pre_tokenizer"], "pretokenizers")
     names: dict[bool, str | None] = {}
     if model.get("byte_fallback") and _escapes_spaces(normalizers, splitters, model["vocab"]):
-        if any(f"<0x{byte:02X}>" not in model["vocab"] and chr(byte) not in model["vocab"] for byte in range(256)):
+        missing = [byte for byte in range(256) if f"<0x{byte:02X}>" not in model["vocab"]]
+        if any(byte > 127 or chr(byte) not in model["vocab"] for byte in missing):  # Gemma 2 spells a tab as itself.
             raise refusal("the tokenizer lacks a token for some bytes, and llama.cpp needs one for each")
         names[False] = None
     elif normalizers in ([], [{"type": "NFC"}]):
