@@ -1,6 +1,7 @@
 """Installs the programs that tests need into .tools/, from conda-forge. Needs neither root nor conda.
 
-Usage: python -m hack.tools GROUP, which prints the folder that holds the group's programs.
+Usage: python -m hack.tools GROUP, which prints the folder that holds the group's programs. With `registry`
+in place of a group, it prints the path of that one program, which comes from Debian.
 """
 
 import asyncio
@@ -59,22 +60,30 @@ def promtool() -> Path:
     """Returns Prometheus's rule checker, from the PATH or else from apt, as conda-forge's prometheus lacks it."""
     if found := shutil.which("promtool"):
         return Path(found)
-    prefix = ROOT / "promtool"
-    _once(prefix, "promtool", lambda: _unpack_promtool(prefix))
-    return prefix / "usr/bin/promtool"
+    return _from_apt("promtool", "prometheus")  # Newer distributions have split it off the server's package.
 
 
-def _unpack_promtool(prefix: Path) -> None:
+def registry() -> Path:
+    """Returns the reference OCI registry, which conda-forge lacks."""
+    return Path(shutil.which("docker-registry") or _from_apt("docker-registry"))
+
+
+def _from_apt(program: str, other_package: str | None = None) -> Path:
+    prefix = ROOT / program
+    _once(prefix, program, lambda: _unpack(program, other_package, prefix))
+    return prefix / "usr/bin" / program
+
+
+def _unpack(program: str, other_package: str | None, prefix: Path) -> None:
     """Unpacks apt's package without installing it. apt keeps its lists in a folder of its own, so it needs no root."""
     if not shutil.which("apt-get"):
-        raise FileNotFoundError("put promtool on the PATH: it can be fetched only where there is apt")
+        raise FileNotFoundError(f"put {program} on the PATH: it can be fetched only where there is apt")
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "partial").mkdir()
         apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={folder}", "-o", f"Dir::Cache={folder}"]
         subprocess.run([*apt, "update"], check=True)
-        # Newer distributions have split it off the server's package.
-        if subprocess.run([*apt, "download", "promtool"], cwd=folder, capture_output=True).returncode:
-            subprocess.run([*apt, "download", "prometheus"], cwd=folder, check=True)
+        if subprocess.run([*apt, "download", program], cwd=folder, capture_output=True).returncode:
+            subprocess.run([*apt, "download", other_package or program], cwd=folder, check=True)
         subprocess.run(["dpkg-deb", "--extract", *Path(folder).glob("*.deb"), prefix], check=True)
 
 
@@ -85,6 +94,6 @@ async def _install(specs: list[str], prefix: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(programs(sys.argv[1]), flush=True)
+    print(registry() if sys.argv[1] == "registry" else programs(sys.argv[1]), flush=True)
     # One of rattler's threads may still be inside Python, and would crash an interpreter that is shutting down.
     os._exit(0)

@@ -15,7 +15,7 @@ from lorakeet.base import Json, Model, as_quantity
 from lorakeet.errors import Reason
 from lorakeet.job import FineTuneJob, Spec
 from lorakeet.memory import Footprint
-from lorakeet.output import Output
+from lorakeet.output import MAX_TARGETS, Output, gguf_name
 from lorakeet.scoring import MAX_GRADERS
 from lorakeet.sizing import can_run, estimate, planned_layout
 from lorakeet.status import (
@@ -45,10 +45,12 @@ MAX_NOTICES = 8  # An older operator refuses a report with more under `notices`,
 MAX_SAVE_ERROR_LENGTH = 400
 _MOST_LISTED = 200
 _MOST_LISTED_FOR_A_REASON = 20
+_MOST_REMOVED = 100
 EXIT_INTERRUPTED = 75  # The stage stopped on request, with everything saved.
 EXIT_PEER_LOST = 76  # Another rank went away, and its own exit says why.
 
 RunHash = Annotated[str, Field(pattern="^[0-9a-f]{8}$")]
+ImageDigest = Annotated[str, Field(pattern="^sha256:[0-9a-f]{64}$")]
 
 
 def run_id(name: str, run_hash: str) -> str:
@@ -65,19 +67,28 @@ def estimate_for(spec: Spec, footprint: Footprint) -> Estimate:
     return found
 
 
-def exports_of(output: Output, run: str) -> Exported | None:
+def exports_of(output: Output, run: str, digests: dict[str, str] | None = None) -> Exported | None:
     """Returns what a finished export stage has made, or None where the spec asks for nothing."""
-    merged = join_uri(output.uri, run, "merged") if output.merges else None
-    return Exported(merged=merged, published=[p.uri for p in output.publish]) if merged or output.publish else None
+    published = [target.uri_for(run) for target in output.publish]
+    exported = Exported(
+        merged=join_uri(output.uri, run, "merged") if output.merges else None,
+        gguf=join_uri(output.uri, run, "gguf", gguf_name(run)) if output.gguf_quantization else None,
+        published=published,
+        digests={uri: digest for uri, digest in (digests or {}).items() if uri in published} or None,
+    )
+    return exported if exported != Exported() else None
 
 
 def success_message(status: Status) -> str:
     assert status.adapter
     exported = status.exported or Exported()
     merged = f", and the merged model at {exported.merged}" if exported.merged else ""
-    published = f". Published to {', '.join(exported.published)}" if exported.published else ""
+    gguf = f", and the GGUF file at {exported.gguf}" if exported.gguf else ""
+    digests = exported.digests or {}
+    places = [f"{uri}@{digests[uri]}" if uri in digests else uri for uri in exported.published]
+    published = f". Published to {', '.join(places)}" if places else ""
     scores = f". It scores {', '.join(map(str, status.scores))}" if status.scores else ""
-    return f"The adapter is at {status.adapter.uri}{merged}{published}{scores}"
+    return f"The adapter is at {status.adapter.uri}{merged}{gguf}{published}{scores}"
 
 
 class Task(Model):
@@ -156,6 +167,11 @@ class Report(Model):
     """These are in the order of the spec's graders, as `trials` is in that of its combinations."""
     trials: list[TrialReport] | None = Field(default=None, max_length=MAX_TRIALS)
     exported: bool | None = None
+    digests: list[ImageDigest] | None = Field(default=None, max_length=MAX_TARGETS)
+    """These are in the order of the images under `output.publish`."""
+    removed: list[RunHash] | None = Field(default=None, max_length=_MOST_REMOVED)
+    removed_count: Tally | None = None
+    """This many runs have been removed, of which `removed` has the first."""
     failure: Reason | None = None
     message: str | None = Field(default=None, max_length=TERMINATION_MESSAGE_BYTES)
 
@@ -180,6 +196,14 @@ class Report(Model):
     def warnings(self, log: str) -> list[Notice]:
         """Returns the listed warnings, and one that says how many more the named log has."""
         return self.notices + more_warnings(self.unlisted, log)
+
+    def count_removed(self, run: str) -> None:
+        self.removed = [*(self.removed or []), run.rpartition("-")[2]][:_MOST_REMOVED]
+        self.removed_count = (self.removed_count or 0) + 1
+
+    def digests_by_uri(self, output: Output, run: str) -> dict[str, str]:
+        images = [target.uri_for(run) for target in output.publish if target.is_image]
+        return dict(zip(images, self.digests or [], strict=False))
 
     def record(self, status: Status, name: str, output_uri: str) -> None:
         """Copies what this report knows into the status. URIs are built from the spec, never taken from the pod."""

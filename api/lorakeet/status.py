@@ -110,8 +110,12 @@ class Adapter(Model):
 class Exported(Model):
     merged: str | None = None
     """The folder with the merged model."""
+    gguf: str | None = None
+    """The GGUF file."""
     published: list[str] = Field(default=[])
-    """The URIs that hold the adapter or the merged model."""
+    """The URIs that hold the run. That of a versioned target has the run id in it."""
+    digests: dict[str, str] | None = None
+    """The digest of each image, by its URI in `published`."""
 
 
 class Score(Model):
@@ -261,7 +265,7 @@ class Status(Model):
     adapter: Adapter | None = None
     """The last adapter that was promoted."""
     exported: Exported | None = None
-    """What `output.merge` and `output.publish` have made of that adapter."""
+    """What `output.merge`, `output.gguf` and `output.publish` have made of that adapter."""
     warnings: list[Notice] | None = None
     """The current request's warnings. One with the reason `MoreWarnings` counts those that only a log has."""
     restarts: int = 0

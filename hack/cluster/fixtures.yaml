@@ -42,7 +42,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: s3
-          image: localhost/lorakeet-s3:dev
+          image: localhost/lorakeet-servers:dev
           imagePullPolicy: Never
           args: [server, -dir=/tmp, -ip=127.0.0.1, -ip.bind=0.0.0.0, -s3, -master.telemetry=false,
                  -master.volumeSizeLimitMB=1024, -volume.max=32, -volume.minFreeSpace=100MiB]

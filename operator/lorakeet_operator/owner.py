@@ -101,5 +101,14 @@ class Owner:
     def export_keys(self) -> list[str]:
         """Returns a hash for each export that the spec asks for."""
         output = self.spec.output
-        wanted = [["merge"]] * output.merges + [[target.uri, target.content] for target in output.publish]
+        wanted: list[list[object]] = [["merge"]] if output.merges else []
+        if output.gguf_quantization:
+            wanted.append(["gguf", output.gguf_quantization])
+        for target in output.publish:
+            # A target that uses none of these settings keeps the hash that it had before they existed.
+            settings = target.dump(include={"path", "versioned"}, exclude_defaults=True)
+            quantization = target.content == "gguf" and output.gguf_quantization
+            wanted.append([target.uri, target.content, *filter(None, (settings, quantization))])
+        if output.keep_runs:
+            wanted.append(["keepRuns", output.keep_runs])
         return [digest([self.ledger.request, self.run_key(), *item])[:16] for item in wanted]

@@ -39,6 +39,9 @@ WAITING_FOR_SAVE: Final = "WaitingForSave"
 CHECKPOINT_SAVED: Final = "CheckpointSaved"
 WORK_LOST: Final = "WorkLost"
 
+# This Event names the runs that `output.keepRuns` has removed.
+RUNS_REMOVED: Final = "RunsRemoved"
+
 # This Event says that a Job was deleted, as that was the only way to stop a sidecar.
 SIDECAR_NOT_STOPPED: Final = "SidecarNotStopped"
 

@@ -165,7 +165,8 @@ def _suspend(this: Pass, owner: Owner) -> None:
 def _succeed(this: Pass, owner: Owner) -> None:
     status = this.status
     this.stop(STAGES)
-    status.exported = exports_of(owner.spec.output, status.run_id or "")
+    digests = status.exported.digests if status.exported else None
+    status.exported = exports_of(owner.spec.output, status.run_id or "", digests)
     if status.phase == "Succeeded" and status.ready:
         reason = status.ready.reason
     elif status.exported:

@@ -2,7 +2,7 @@
 
 from lorakeet.base import Json
 from lorakeet.errors import Failure
-from lorakeet.reports import Report, Stage, estimate_for
+from lorakeet.reports import Report, Stage, estimate_for, run_id
 from lorakeet_operator import attempt, notices, reasons
 from lorakeet_operator.attempt import Ending
 from lorakeet_operator.names import STEP_ANNOTATION, SUBJECT_ANNOTATION
@@ -11,6 +11,8 @@ from lorakeet_operator.passes import Pass
 from lorakeet_operator.pods import is_first, is_running
 from lorakeet_operator.policies import lost_nodes, retry, unsaved_work
 from lorakeet_operator.stages import STAGES, is_wanted
+
+_RUNS_IN_AN_EVENT = 12
 
 
 def record_stages(this: Pass, owner: Owner) -> None:
@@ -64,6 +66,8 @@ def _record_job(this: Pass, owner: Owner, stage: Stage, job: Json) -> None:
             this.settle(stage)  # This Job will never go, so the next one needs another name.
         return
     this.settle(stage)
+    if stage == "export" and ending.report:
+        _announce_removals(this, ending.report)
     if current and ending.report:
         notices.announce_last(this, ending.report, job)
         if stage == "score":
@@ -77,6 +81,16 @@ def _record_job(this: Pass, owner: Owner, stage: Stage, job: Json) -> None:
             this.enter("Succeeded", reasons.REUSED, "")
     elif is_wanted(owner, stage, job):
         _retry_or_fail(this, owner, stage, ending, int(attempt.annotation(job, STEP_ANNOTATION) or 0))
+
+
+def _announce_removals(this: Pass, report: Report) -> None:
+    """Names the removed runs, in as many Events as it takes. An Event's message holds little."""
+    names = [run_id(this.metadata["name"], run_hash) for run_hash in report.removed or ()]
+    if (more := (report.removed_count or 0) - len(names)) > 0:
+        names.append(f"and {more:,} more, which are in the export's log")
+    for at in range(0, len(names), _RUNS_IN_AN_EVENT):
+        listed = ", ".join(names[at : at + _RUNS_IN_AN_EVENT])
+        this.announce("Normal", reasons.RUNS_REMOVED, f"output.keepRuns has removed {listed}")
 
 
 def _record_progress(this: Pass, report: Report, final: bool) -> None:

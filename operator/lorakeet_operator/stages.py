@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lorakeet.base import Json, digest
 from lorakeet.job import Spec
 from lorakeet.planning import resolved
-from lorakeet.reports import Report, Stage
+from lorakeet.reports import Report, Stage, exports_of
 from lorakeet.status import Phase
 from lorakeet_operator import mounts, requirements
 from lorakeet_operator.mounts import Access
@@ -46,7 +46,7 @@ class StageDefinition:
 
 def _helper_fields(owner: Owner) -> list[Json]:
     pods = owner.spec.dump(include={"pod", "helper_pods"}, exclude_defaults=True)
-    exports = owner.spec.output.dump(include={"merge", "publish"}, exclude_defaults=True)
+    exports = owner.spec.output.dump(include={"merge", "gguf", "publish"}, exclude_defaults=True)
     return [pods, exports] if exports else [pods]
 
 
@@ -89,7 +89,7 @@ def _training_access(spec: Spec) -> Access:
 
 
 def _export_access(spec: Spec) -> Access:
-    return Access(writes=[spec.output, *spec.output.publish], reads=[spec.model] if spec.output.merges else [])
+    return Access(writes=[spec.output, *spec.output.publish], reads=[spec.model] if spec.output.reads_base else [])
 
 
 def _is_check_result(report: Report, failed: bool) -> bool:
@@ -135,7 +135,10 @@ def _record_promotion(owner: Owner, report: Report) -> None:
     Report(adapter_sha256=report.adapter_sha256).record(owner.status, owner.job.metadata.name, owner.spec.output.uri)
 
 
-def _record_export(owner: Owner, _: Report) -> None:
+def _record_export(owner: Owner, report: Report) -> None:
+    output = owner.spec.output
+    run = owner.status.run_id or ""
+    owner.status.exported = exports_of(output, run, report.digests_by_uri(output, run))
     owner.ledger.exported = owner.export_keys()
     # One request may have several exports, and each gets all the retries.
     owner.ledger.crashes = owner.ledger.crashes | {"export": 0}

@@ -67,3 +67,35 @@ def test_each_stage_gets_only_the_secrets_that_it_uses(job):
         (made,) = eventually(lambda stage=stage: job.jobs(stage))
         sources = made["spec"]["template"]["spec"]["containers"][0]["envFrom"]
         assert {s["secretRef"]["name"]: s["prefix"] for s in sources} == {n: SecretRef(name=n).prefix for n in names}
+
+
+@pytest.mark.slow
+def test_an_images_digest_and_the_removed_runs_come_from_the_report_and_their_names_from_the_spec(job):
+    images = [{"uri": "oci://images.example/bot", "versioned": True}, {"uri": "oci://images.example/bot:gguf"}]
+    publish = [{"uri": "s3://live/bot", "versioned": True}, images[0], images[1] | {"content": "gguf"}]
+    job.end(job.to_running(output={"publish": publish, "keepRuns": 2}), 0, reports.TRAINED)
+    digests = [f"sha256:{digit * 64}" for digit in "01"]
+    removed = {"removed": [f"{number:08}" for number in range(13)], "removedCount": 20}
+    job.end(job.start("export"), 0, reports.EXPORTED | removed | {"digests": digests})
+    uris = ["s3://live/bot/job-11111111", "oci://images.example/bot:job-11111111", "oci://images.example/bot:gguf"]
+    gguf = "s3://adapters/out/job-11111111/gguf/job.gguf"
+    job.until(
+        phase="Succeeded",
+        exported={"gguf": gguf, "published": uris, "digests": dict(zip(uris[1:], digests, strict=True))},
+    )
+    said = eventually(lambda: (found := removals(job)) and len(found) == 2 and " ".join(found))
+    assert all(f"job-{number:08}" in said for number in range(13)) and "7 more" in said
+
+    job.edit(output={"publish": publish[2:], "keepRuns": None})
+    job.until(phase="Succeeded", exported={"gguf": gguf, "published": uris[2:], "digests": {uris[2]: digests[1]}})
+    assert len(job.jobs("export")) == 1
+    job.edit(output={"gguf": {"quantization": "f16"}})
+    job.end(job.start("export"), 0, reports.EXPORTED | {"digests": digests[:1]})
+    job.until(phase="Succeeded", exported={"gguf": gguf, "published": uris[2:], "digests": {uris[2]: digests[0]}})
+    job.edit(output={"publish": [], "gguf": None, "keepRuns": 1})
+    job.end(job.start("export"), 0, reports.EXPORTED)
+    assert "exported" not in job.until(phase="Succeeded", reason="Trained") and len(removals(job)) == 2
+
+
+def removals(job):
+    return [e["message"] for e in job.kube.events(job.name) if (e["reason"], e["type"]) == ("RunsRemoved", "Normal")]

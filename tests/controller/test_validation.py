@@ -33,6 +33,10 @@ def grpo(**fields):
     return {"method": {"grpo": {"rewards": [EXACT]} | fields}}
 
 
+def published(**fields):
+    return {"output": {"publish": [fields]}}
+
+
 def swept(**fields):
     return {"evaluation": {"fraction": 0.1}, "sweep": fields}
 
@@ -51,6 +55,19 @@ def swept(**fields):
         ({"model": {"uri": "ftp://a/b"}}, "uri"),
         ({"output": {"uri": "hf://a/b"}}, "uri"),
         ({"output": {"publish": [{"uri": "s3://a/b"}, {"uri": "s3://a/b", "content": "merged"}]}}, "of its own"),
+        ({"output": {"uri": "oci://images.example/bot"}}, "uri"),
+        ({"output": {"keepRuns": 0}}, "keepRuns"),
+        ({"output": {"gguf": {"quantization": "q4_k_m"}}}, "q4_0"),
+        (published(uri="oci://images.example"), "registry/repository"),
+        (published(uri="oci://images.example/Bot"), "lower case"),
+        (published(uri=f"oci://images.example/bot@sha256:{'0' * 64}"), "no digest"),
+        (published(uri="oci://me:password@images.example/bot"), "uri"),
+        (published(uri="oci://images.example/bot", path="/models/../etc"), "path"),
+        (published(uri="oci://images.example/bot", path="models"), "path"),
+        (published(uri=f"oci://images.example/bot:{'a' * 56}", versioned=True), "55 characters"),
+        (published(uri="s3://a/b", path="/data"), "need an oci"),
+        (published(uri="s3://a/b", plainHttp=True), "need an oci"),
+        (published(uri="hf://a/b", versioned=True), "serve a revision"),
         ({"output": {"secretRef": {}}}, "name"),
         ({"tracking": {"mlflow": {"trackingUri": "https://me:password@example.com"}}}, "no credentials"),
         ({"output": None}, "output"),

@@ -82,7 +82,7 @@ def test_one_job_survives_everything_and_ends_with_the_unbroken_runs_adapter(clu
     assert cluster.leader() not in ("", leader)
     strict.edit("harried", suspend=True)
     assert "would lose" in strict.until("harried", reason="WaitingForSave")["message"]
-    storage("set", "image", server, "s3=localhost/lorakeet-s3:dev")
+    storage("set", "image", server, "s3=localhost/lorakeet-servers:dev")
     # A fast machine may reach the last step before a checkpoint is tried again.
     stopped = strict.until("harried", lambda status: status["phase"] in ("Suspended", "Succeeded"), 180)
     strict.edit("harried", suspend=False)

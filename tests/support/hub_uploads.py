@@ -5,6 +5,8 @@ import hashlib
 import json
 import re
 
+from tests.support.hub import commit_of
+
 WRITER, READER = "hf_may_write", "hf_may_read"
 _ROLES = {f"Bearer {WRITER}": "write", f"Bearer {READER}": "read"}
 
@@ -51,6 +53,8 @@ class Uploads:
         files = dict(self._repos[name]["main"])
         for line in map(json.loads, body.splitlines()):
             kind, value = line["key"], line["value"]
+            if kind == "header" and value.get("parentCommit", commit_of(files)) != commit_of(files):
+                return _json({"error": "the branch has moved"}, 412)
             if kind == "deletedFile":
                 del files[value["path"]]
             elif kind != "header":

@@ -15,7 +15,7 @@ from lorakeet_trainer.data.pipeline import Pipeline
 from lorakeet_trainer.data.tokenizing import write_tokens
 from lorakeet_trainer.device import host
 from lorakeet_trainer.export.serving import unmerged_serving_problem
-from lorakeet_trainer.export.stage import check_publishing
+from lorakeet_trainer.export.stage import check_publishing, warn_of_versions
 from lorakeet_trainer.export.targets import check_targets
 from lorakeet_trainer.model.adapted_skeleton import adapted_skeleton, count_trainable
 from lorakeet_trainer.model.families import family_of
@@ -27,11 +27,12 @@ from lorakeet_trainer.model.inputs import Inputs, open_inputs, versions_line
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.targets import select
 from lorakeet_trainer.process.reporter import Reporter
-from lorakeet_trainer.run_lookup import RECIPE_VERSION, RunLookup, run_hash
+from lorakeet_trainer.run_lookup import RunLookup
 from lorakeet_trainer.scoring.checking import RewardCheck, check_gate, check_graders, check_questions
 from lorakeet_trainer.scoring.rivals import unanswered
 from lorakeet_trainer.storage.questions import QUESTIONS, Questions
 from lorakeet_trainer.storage.run_folder import Plan, Result, RunFolder, Selection, check_output
+from lorakeet_trainer.storage.run_ids import RECIPE_VERSION, run_hash
 from lorakeet_trainer.storage.store import file_digest
 from lorakeet_trainer.storage.store_errors import misconfiguration_fails
 from lorakeet_trainer.tracking.trackers import check_trackers
@@ -50,7 +51,8 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     log.info("%s", versions_line())
     if message := check_output(spec.output.uri, spec.output.secret_ref, write):
         reporter.notify("NoConditionalWrites", message)
-    check_targets(spec, write)
+    for message in check_targets(spec, write):
+        reporter.notify("NoConditionalWrites", message)
     check_trackers(spec.tracking, reporter.notify)
     reporter.activity(f"checking the model {spec.model.uri}")
     inputs = open_inputs(spec, scratch)
@@ -69,7 +71,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     on_prompt = RewardCheck(spec, inputs, reporter.notify)
     pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify, on_prompt=on_prompt)
     report.data, writers = write_tokens(spec, pipeline, inputs.vocabulary, reporter.notify, scratch)
-    check_publishing(spec, inputs, reporter, scratch)
+    check_publishing(spec, inputs, reporter, scratch, job.metadata.name)
     rows = inputs.vocabulary.trained_rows()
     if earlier:
         rows = earlier.with_its_rows(rows)
@@ -117,6 +119,8 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         questions.incomparable = check_gate(config, scored, scratch / "published", reporter.notify)
     if finished:
         _reuse(spec, *finished, questions, reporter, write)
+    else:
+        warn_of_versions(spec, folder.run_id, reporter, scratch / "target")
     if not (report.adapter_sha256 or report.answered):
         resolved(spec, report.footprint)  # This refuses a job that cannot fit.
     if write and questions:

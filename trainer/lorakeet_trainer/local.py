@@ -122,12 +122,14 @@ def score_job(job: FineTuneJob, status: Status) -> None:
 def export_job(job: FineTuneJob, status: Status) -> None:
     assert status.run_id
     assert status.adapter or not job.spec.is_judged, "only a run that score_job has promoted may be exported"
-    if not (exported := exports_of(job.spec.output, status.run_id)):
+    output = job.spec.output
+    if not (exports_of(output, status.run_id) or output.keep_runs):
         return
     with _stage("export", status) as (reporter, scratch):
-        export(job.spec, status.run_id, reporter, scratch)
-    status.exported = exported
-    status.enter("Succeeded", "Exported", success_message(status), utc_now())
+        export(job.spec, status.run_id, reporter, scratch, job.metadata.namespace)
+    status.exported = exports_of(output, status.run_id, reporter.report.digests_by_uri(output, status.run_id))
+    if status.exported:
+        status.enter("Succeeded", "Exported", success_message(status), utc_now())
 
 
 def _launch(task: Task, processes: int, reporter: Reporter, scratch: Path) -> bool:

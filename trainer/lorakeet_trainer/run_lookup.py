@@ -12,7 +12,6 @@ from lorakeet.job import FineTuneJob, Spec
 from lorakeet.recipe import Lora
 from lorakeet.reports import run_id
 from lorakeet.sweep import in_words
-from lorakeet.uris import without_queries
 from lorakeet_trainer.data.token_files import TokenWriter
 from lorakeet_trainer.export.targets import refuse_run_folder
 from lorakeet_trainer.model.adapted_skeleton import adapted_skeleton, count_trainable
@@ -22,35 +21,10 @@ from lorakeet_trainer.results.reuse import Reuse
 from lorakeet_trainer.scoring.grading import metric_key
 from lorakeet_trainer.storage.questions import Questions
 from lorakeet_trainer.storage.run_folder import Result, RunFolder
+from lorakeet_trainer.storage.run_ids import run_hash
 from lorakeet_trainer.sweep.halving import rungs_of
 from lorakeet_trainer.sweep.trials import SWEEP, PlannedTrial, StoredSweep, SweepPlan
 from lorakeet_trainer.train.schedule import Schedule
-
-# Raise it when the same recipe and inputs would give a different adapter, by more than rounding.
-RECIPE_VERSION = 1
-
-
-def run_hash(job: FineTuneJob, contents: dict[str, Any]) -> str:
-    """Returns the hash in a run's id. It covers what the inputs hold, not where they are or how they were read."""
-    recipe = job.spec.recipe()
-    if job.spec.grpo:
-        recipe["method"] = without_queries(recipe["method"])
-        for reward in recipe["method"]["grpo"]["rewards"]:
-            reward.pop("timeoutSeconds", None)
-    del recipe["datasets"]
-    locations = {
-        "model": ("uri", "revision"),
-        "tokenizer": ("chatTemplateFrom",),
-        "lora": ("initFrom",),
-        "evaluation": ("datasets",),
-    }
-    recipe = {
-        section: {name: value for name, value in fields.items() if name not in locations.get(section, ())}
-        for section, fields in recipe.items()
-    }
-    recipe = {section: fields for section, fields in recipe.items() if fields}
-    return digest([RECIPE_VERSION, job.metadata.namespace, job.metadata.name, recipe, contents])[:8]
-
 
 Finished = tuple[RunFolder, Result]
 

@@ -2536,13 +2536,21 @@ spec:
                   merged:
                     type: string
                     description: The folder with the merged model.
+                  gguf:
+                    type: string
+                    description: The GGUF file.
                   published:
-                    description: The URIs that hold the adapter or the merged model.
+                    description: The URIs that hold the run. That of a versioned target has the run id in it.
                     items:
                       type: string
                     type: array
+                  digests:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: The digest of each image, by its URI in `published`.
                 type: object
-                description: What `output.merge` and `output.publish` have made of that adapter.
+                description: What `output.merge`, `output.gguf` and `output.publish` have made of that adapter.
                 x-kubernetes-preserve-unknown-fields: true
               warnings:
                 items:

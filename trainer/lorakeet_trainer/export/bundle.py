@@ -1,5 +1,6 @@
 """This module defines the bundle, which is all that a target knows of a format."""
 
+import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CONFIG = "config.json"
 MODELFILE = "Modelfile"
 MODEL_CARD = "README.md"
+CONFIGS = (ADAPTER_CONFIG, MODEL_CONFIG, MODELFILE)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Bundle:
     shadowed_by: tuple[str, ...] = ()
     """Loaders would take one of these files instead of the bundle, if it lay beside it."""
 
+    @property
+    def served_files(self) -> dict[str, File]:
+        """Returns the files that decide what a server answers, which are all but the model card."""
+        return {name: file for name, file in self.files.items() if name != MODEL_CARD}
+
     @contextmanager
     def fetched(self, name: str, scratch: Path) -> Iterator[Path]:
         """Lends a local copy of one file, whose digest has been checked. It removes `scratch` afterwards."""
@@ -36,9 +43,21 @@ class Bundle:
         try:
             path = store.fetch(f"{self.folder}/{name}", scratch)
             if file_digest(path) != self.files[name].sha256:
-                fix = "restore it, or delete its folder and run the job again"
-                uri = join_uri(store.uri, self.folder, name)
-                raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"{uri} has changed since it was written; {fix}")
+                raise self._changed(name)
             yield path
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        """Yields one file in pieces, and raises a Failure at its end if its digest is wrong."""
+        digest = hashlib.sha256()
+        for chunk in self.run.store.chunks(f"{self.folder}/{name}"):
+            digest.update(chunk)
+            yield chunk
+        if digest.hexdigest() != self.files[name].sha256:
+            raise self._changed(name)
+
+    def _changed(self, name: str) -> Failure:
+        uri = join_uri(self.run.store.uri, self.folder, name)
+        fix = "restore it, or delete its folder and run the job again"
+        return Failure(Reason.OUTPUT_NOT_WRITABLE, f"{uri} has changed since it was written; {fix}")

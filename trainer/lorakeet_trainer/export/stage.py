@@ -1,4 +1,4 @@
-"""The export stage merges a finished run and publishes it. It does only what is missing, so it may run again."""
+"""The export stage converts a finished run and publishes it. It does only what is missing, so it may run again."""
 
 from pathlib import Path
 
@@ -6,7 +6,8 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet_trainer.export.formats.adapter import ADAPTER_FILES, adapter_bundle
 from lorakeet_trainer.export.formats.merged import Merged, merged_bundle, merged_patterns
-from lorakeet_trainer.export.targets import check_replaceable, check_targets, publish, refuse_run_folder
+from lorakeet_trainer.export.retention import remove_old_runs
+from lorakeet_trainer.export.targets import check_replaceable, check_targets, is_published, publish, refuse_run_folder
 from lorakeet_trainer.export.targets.inputs import replaces, same_place
 from lorakeet_trainer.model.inputs import Inputs
 from lorakeet_trainer.process.reporter import Reporter
@@ -17,19 +18,29 @@ from lorakeet_trainer.storage.store import LONG_PATIENCE
 __all__ = ["Merged", "check_publishing", "export"]  # `Merged` was released in this module.
 
 
-def check_publishing(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Path) -> None:
-    """Raises a Failure now, before any training, if publishing would replace a file that it may not."""
+def check_publishing(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Path, name: str = "*") -> None:
+    """Raises a Failure now, before any training, if the job of this name could not be converted or published."""
+    if spec.output.gguf_quantization:
+        from lorakeet_trainer.export.formats.gguf import check_gguf, gguf_patterns
+
+        check_gguf(spec, inputs, reporter.notify, scratch)
     if not spec.output.publish:
         return
     folder = scratch / "tokenizer"
     inputs.save_tokenizer({}, folder)
     tokenizer = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    patterns = {
+        "adapter": [*tokenizer, *ADAPTER_FILES],
+        "merged": [*tokenizer, *merged_patterns(inputs.source.folder)],
+        "gguf": gguf_patterns(name) if spec.output.gguf_quantization else [],
+    }
     for target in spec.output.publish:
+        if target.is_image or target.versioned:
+            continue
         if same_place(target.uri, str(inputs.source.folder)):
             message = f"output.publish names {target.uri}, where the base model is cached; publish elsewhere"
             raise Failure(Reason.INVALID_SPEC, message)
-        others = merged_patterns(inputs.source.folder) if target.content == "merged" else ADAPTER_FILES
-        check_replaceable(spec, target, [*tokenizer, *others], scratch / "target")
+        check_replaceable(spec, target, patterns[target.content], scratch / "target")
         if replaces(target.uri, spec.lora.init_from):
             effect = "so running this job again trains again, from the adapter that it last published"
             reporter.notify(
@@ -37,9 +48,19 @@ def check_publishing(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Pa
             )
 
 
-def export(spec: Spec, run_id: str, reporter: Reporter, scratch: Path) -> None:
-    """Makes each format that the spec asks for, and copies it to its targets."""
-    check_targets(spec, write=True)
+def warn_of_versions(spec: Spec, run_id: str, reporter: Reporter, scratch: Path) -> None:
+    """Warns of each version that has been published of a run that is about to be trained again."""
+    for target in spec.output.publish:
+        if target.versioned and is_published(target, run_id, scratch):
+            cause = f"{target.uri_for(run_id)} exists, and the run is to be trained again"
+            fix = "delete that version, or change training.seed"
+            reporter.notify("VersionExists", f"{cause}, so the export fails unless the weights come out equal; {fix}")
+
+
+def export(spec: Spec, run_id: str, reporter: Reporter, scratch: Path, namespace: str = "default") -> None:
+    """Makes each format that the spec asks for, copies it to its targets, and then removes the job's older runs."""
+    for warning in check_targets(spec, write=True):
+        reporter.notify("NoConditionalWrites", warning)
     run = RunFolder(spec.output.uri, run_id, LONG_PATIENCE, spec.output.secret_ref)
     refuse_run_folder(spec, run.store.uri)
     if not (result := run.result()):
@@ -50,7 +71,17 @@ def export(spec: Spec, run_id: str, reporter: Reporter, scratch: Path) -> None:
     bundles = {"adapter": adapter_bundle(run, adapter)}
     if spec.output.merges:
         bundles["merged"] = merged_bundle(spec.model, bundles["adapter"], result, adapter, scratch, reporter.activity)
+    if kind := spec.output.gguf_quantization:
+        from lorakeet_trainer.export.formats.gguf import gguf_bundle
+
+        bundles["gguf"] = gguf_bundle(
+            spec.model, kind, bundles["adapter"], result, adapter, scratch, reporter.activity, reporter.notify
+        )
+    digests = []
     for target in spec.output.publish:
-        reporter.activity(f"publishing to {target.uri}")
-        publish(spec, bundles[target.content], target, scratch / "publishing")
+        if digest := publish(spec, bundles[target.content], result, target, reporter.activity, scratch / "publishing"):
+            digests.append(digest)
+    if spec.output.keep_runs:
+        remove_old_runs(spec, namespace, run, reporter, scratch / "publishing")
+    reporter.report.digests = digests or None
     reporter.report.exported = True

@@ -8,7 +8,7 @@ from urllib.parse import quote, quote_plus, unquote, unquote_plus
 from lorakeet.job import Spec
 from lorakeet.uris import split_query, without_queries_in
 
-_SECRET_NAME = re.compile(r"(^|_)(SECRET|PASSWORD|TOKEN|KEY|KEY_ID|CONNECTION_STRING)$")
+_SECRET_NAME = re.compile(r"(^|_)(SECRET|PASSWORD|TOKEN|KEY|KEY_ID|CONNECTION_STRING|\.DOCKERCONFIGJSON)$")
 _SHORTEST_SECRET = 8  # A shorter value, such as "true", would blank out ordinary words.
 _SHORTEST_SIGNATURE = 16  # A query's shorter values are dates, formats and the like.
 # A library may quote a path without its host, from an address that a redirect gave it.

@@ -53,7 +53,7 @@ def _run(stage: str, task: Task, position: list[int], reporter: Reporter, scratc
     if stage == "export":
         from lorakeet_trainer.export.stage import export
 
-        export(task.job.spec, task.run_id, reporter, scratch)
+        export(task.job.spec, task.run_id, reporter, scratch, task.job.metadata.namespace)
         return 0
 
     if stage == "score":

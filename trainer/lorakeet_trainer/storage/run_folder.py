@@ -3,6 +3,7 @@
 A small JSON file, written last, commits each thing. Nothing without one is read.
 """
 
+import hashlib
 import json
 import logging
 import os
@@ -184,8 +185,10 @@ S = TypeVar("S", bound=Stored)
 
 
 def stored_digest(store: Store, path: str) -> str:
-    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
-        return file_digest(store.fetch(path, Path(scratch)))
+    digest = hashlib.sha256()
+    for chunk in store.chunks(path):
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 def check_output(uri: str, secret: SecretRef | None, write: bool) -> str | None:

@@ -163,14 +163,19 @@ class Store:
         draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}.part")  # A file that exists must be whole.
         try:
             with draft.open("wb") as file:
-                file.writelines(self._chunks(path))
+                file.writelines(self.chunks(path))
             return draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
 
-    def _chunks(self, path: str) -> Iterator[bytes]:
+    def chunks(self, path: str) -> Iterator[bytes]:
+        """Yields a file's content in pieces."""
         with self._explained(path):
-            yield from download(self._store, self._key(path), {})
+            if self.local:
+                with (self.local / path).open("rb") as file:
+                    yield from iter(lambda: file.read(2**20), b"")
+            else:
+                yield from download(self._store, self._key(path), {})
 
     def write(self, path: str, content: bytes | Path) -> None:
         with self._explained(path):

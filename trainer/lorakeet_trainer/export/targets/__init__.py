@@ -1,6 +1,7 @@
 """A target is a stable location under `output.publish`. Its URI's scheme picks the module that writes to it."""
 
 import itertools
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
@@ -10,19 +11,22 @@ from lorakeet.job import Spec
 from lorakeet.output import Publication
 from lorakeet.uris import split_uri
 from lorakeet_trainer.export.bundle import Bundle
-from lorakeet_trainer.export.targets import folder, hub
+from lorakeet_trainer.export.targets import folder, hub, image
 from lorakeet_trainer.export.targets.inputs import location, refuse_input_files, refuse_input_folders, same_place
-from lorakeet_trainer.export.targets.record import Holdings, Update, plan_update
+from lorakeet_trainer.export.targets.record import Holdings, Planner, Update, plan_update
+from lorakeet_trainer.storage.run_folder import Result
 
 
 class _Kind(Protocol):
-    """Each kind of target is a module with these functions."""
+    """Each kind of target that holds files by their names is a module with these functions. An image is one whole."""
 
-    def check(self, target: Publication, write: bool) -> None: ...
+    def check(self, target: Publication, write: bool) -> str | None: ...
 
     def holdings(self, target: Publication, scratch: Path) -> Holdings: ...
 
-    def publish(self, bundle: Bundle, target: Publication, update: Update, scratch: Path) -> None: ...
+    def publish(
+        self, bundle: Bundle, target: Publication, plan: Planner, tell: Callable[[str], None], scratch: Path
+    ) -> None: ...
 
 
 def _kind_of(target: Publication) -> _Kind:
@@ -31,15 +35,33 @@ def _kind_of(target: Publication) -> _Kind:
     return folder
 
 
-def check_targets(spec: Spec, write: bool) -> None:
-    """Raises a Failure for a target that cannot be published to. Without `write`, it leaves no trace in any."""
+def _for_run(target: Publication, run_id: str) -> Publication:
+    return target.model_copy(update={"uri": target.uri_for(run_id)})
+
+
+def check_targets(spec: Spec, write: bool) -> list[str]:
+    """Raises a Failure for a target that cannot be published to, and returns warnings about the stores.
+
+    Without `write`, it leaves no trace in any.
+    """
     for one, other in itertools.combinations(spec.output.publish, 2):
-        if one.content != other.content and one.secret_ref == other.secret_ref and same_place(one.uri, other.uri):
+        differ = (one.content, one.path) != (other.content, other.path) and one.versioned == other.versioned
+        if differ and one.secret_ref == other.secret_ref and same_place(one.uri, other.uri):
             message = f"output.publish names one place twice, as {one.uri} and {other.uri}; give each entry its own"
             raise Failure(Reason.INVALID_SPEC, message)
+    warnings = []
     for target in spec.output.publish:
-        refuse_input_folders(spec, target.uri)
-        _kind_of(target).check(target, write)
+        if target.is_image:
+            image.check(target)
+            continue
+        if not target.versioned:
+            refuse_input_folders(spec, target.uri)
+        elif same_place(target.uri, spec.output.uri):
+            message = f"a version under {target.uri} would be the run's own folder; publish elsewhere than output.uri"
+            raise Failure(Reason.INVALID_SPEC, message)
+        if warning := _kind_of(target).check(target, write):
+            warnings.append(warning)
+    return warnings
 
 
 def check_replaceable(spec: Spec, target: Publication, patterns: list[str], scratch: Path) -> None:
@@ -53,18 +75,35 @@ def check_replaceable(spec: Spec, target: Publication, patterns: list[str], scra
 
 def refuse_run_folder(spec: Spec, run_uri: str) -> None:
     """Raises a Failure for a target that is one of the folders which the run is published from."""
-    for target, part in itertools.product(spec.output.publish, ("adapter", "merged")):
+    parts = ["adapter", "merged", *(["gguf"] if spec.output.gguf_quantization else [])]
+    for target, part in itertools.product(spec.output.publish, parts):
         if location(target.uri) == location(f"{run_uri}/{part}"):
             raise Failure(Reason.INVALID_SPEC, f"output.publish names the run's own {target.uri}; publish elsewhere")
 
 
-def publish(spec: Spec, bundle: Bundle, target: Publication, scratch: Path) -> None:
-    """Copies a bundle to a target, and removes what an earlier copy left there."""
-    kind = _kind_of(target)
-    held = kind.holdings(target, scratch)
-    update = plan_update(bundle, held)
-    refuse_input_files(spec, held, update.write + update.remove)
-    if not target.overwrite:
-        held.refuse_foreign(update.write + update.remove, thorough=True)
-    if update.write or update.after != update.before:
-        kind.publish(bundle, target, update, scratch)
+def is_published(target: Publication, run_id: str, scratch: Path) -> bool:
+    """Says whether the target holds this run now."""
+    own = _for_run(target, run_id)
+    if target.is_image:
+        return image.held_run(own) == run_id
+    return _kind_of(own).holdings(own, scratch).record.run_id == run_id
+
+
+def publish(
+    spec: Spec, bundle: Bundle, result: Result, target: Publication, tell: Callable[[str], None], scratch: Path
+) -> str | None:
+    """Copies a bundle to a target, and removes what an earlier copy left there. Returns an image's digest."""
+    target = _for_run(target, result.run_id)
+    tell(f"publishing to {target.uri}")
+    if target.is_image:
+        return image.publish(bundle, result, target, tell)
+
+    def plan(held: Holdings) -> Update | None:
+        update = plan_update(bundle, held)
+        refuse_input_files(spec, held, update.write + update.remove)
+        if not target.overwrite:
+            held.refuse_foreign(update.write + update.remove, thorough=True)
+        return update if update.write or update.after != update.before else None
+
+    _kind_of(target).publish(bundle, target, plan, tell, scratch)
+    return None

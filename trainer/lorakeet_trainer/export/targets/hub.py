@@ -1,6 +1,7 @@
 """This target is a model repository on the Hugging Face Hub."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Re
 from lorakeet.errors import Failure, Reason
 from lorakeet.output import Publication
 from lorakeet_trainer.export.bundle import Bundle
-from lorakeet_trainer.export.targets.record import RECORD, Holdings, Update
+from lorakeet_trainer.export.targets.record import RECORD, Holdings, Planner
 from lorakeet_trainer.storage.hub import hub_client
 from lorakeet_trainer.storage.hub_errors import hub_errors
 from lorakeet_trainer.storage.store import StoreUnavailable, file_digest, room_in
@@ -36,16 +37,16 @@ def check(target: Publication, write: bool) -> None:
         raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"publishing to {target.uri} needs a token that may write; {fix}")
 
 
-def holdings(target: Publication, scratch: Path) -> Holdings:
+def holdings(target: Publication, scratch: Path, commit: str | None = None) -> Holdings:
     hub = hub_client(target.secret_ref)
     repo = _repository(target)
     with hub_errors(target.uri, None, Reason.OUTPUT_NOT_WRITABLE):
-        tree = hub.list_repo_tree(repo, recursive=True) if hub.repo_exists(repo) else []
+        tree = hub.list_repo_tree(repo, recursive=True, revision=commit) if hub.repo_exists(repo) else []
         files = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
 
     def downloaded(name: str) -> Path:
         with room_in(scratch), hub_errors(target.uri, None, Reason.OUTPUT_NOT_WRITABLE):
-            return Path(hub.hf_hub_download(repo, name, local_dir=scratch, force_download=True))
+            return Path(hub.hf_hub_download(repo, name, revision=commit, local_dir=scratch, force_download=True))
 
     def digest_of(name: str) -> str:
         large = files[name].lfs
@@ -74,12 +75,16 @@ def _upload(hub: HfApi, repo: str, addition: CommitOperationAdd) -> None:
     outcome.result()
 
 
-def publish(bundle: Bundle, target: Publication, update: Update, scratch: Path) -> None:
-    """Replaces the repository's files in one commit, so a reader sees the old files or the new."""
+def publish(bundle: Bundle, target: Publication, plan: Planner, tell: Callable[[str], None], scratch: Path) -> None:
+    """Replaces the repository's files in one commit, which the Hub refuses if another has come in between."""
     hub = hub_client(target.secret_ref)
     repo = _repository(target)
     with room_in(scratch), hub_errors(target.uri, None, Reason.OUTPUT_NOT_WRITABLE):
         hub.create_repo(repo, private=True, exist_ok=True)
+        parent = hub.repo_info(repo).sha
+    if not (update := plan(holdings(target, scratch, parent))):
+        return
+    with room_in(scratch), hub_errors(target.uri, None, Reason.OUTPUT_NOT_WRITABLE):
         operations: list[CommitOperationAdd | CommitOperationDelete] = [*map(CommitOperationDelete, update.remove)]
         for name in update.write:
             with bundle.fetched(name, scratch) as path:
@@ -90,4 +95,9 @@ def publish(bundle: Bundle, target: Publication, update: Update, scratch: Path) 
                     addition = CommitOperationAdd(name, path.read_bytes())
             operations.append(addition)
         operations.append(CommitOperationAdd(RECORD, update.after.to_bytes()))
-        hub.create_commit(repo, operations, commit_message=f"Publish {bundle.run.run_id}")
+        try:
+            hub.create_commit(repo, operations, commit_message=f"Publish {bundle.run.run_id}", parent_commit=parent)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in (409, 412):
+                raise
+            raise StoreUnavailable(f"{target.uri} got another commit while this job was publishing to it") from None

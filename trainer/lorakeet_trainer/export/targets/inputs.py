@@ -8,7 +8,7 @@ from lorakeet.data import Dataset
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.recipe import Pretrained
-from lorakeet.uris import PVC_ROOT, join_uri, split_uri
+from lorakeet.uris import PVC_ROOT, join_uri, split_image, split_uri
 from lorakeet_trainer.export.targets.record import Holdings
 from lorakeet_trainer.storage.source import NAMED_TEMPLATES
 
@@ -18,6 +18,9 @@ def location(uri: str) -> str:
     scheme, bucket, path = split_uri(uri)
     if scheme in ("", "pvc"):
         return os.path.realpath(Path(PVC_ROOT, bucket, path.lstrip("/")) if scheme else path)
+    if scheme == "oci":
+        registry, repository, tag = split_image(uri)
+        return f"oci://{registry.lower()}/{repository}:{tag or 'latest'}"
     remote = f"{scheme}://{os.path.normpath(f'{bucket}/{path}')}"
     return remote.lower() if scheme == "hf" else remote  # The Hub's names ignore case.
 

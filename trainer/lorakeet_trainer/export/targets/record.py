@@ -8,7 +8,7 @@ from pydantic import Field
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.uris import join_uri
-from lorakeet_trainer.export.bundle import MODEL_CARD, Bundle
+from lorakeet_trainer.export.bundle import CONFIGS, MODEL_CARD, Bundle
 from lorakeet_trainer.storage.run_folder import File, Stored
 
 RECORD = "lorakeet-published.json"
@@ -42,6 +42,17 @@ class Holdings:
             return False
         return (file.size > _QUICK_BYTES and not thorough) or self._digest_of(name) == file.sha256
 
+    def has(self, name: str, file: File) -> bool:
+        """Says whether a file is there with this content."""
+        if name in self.record.files:
+            return self.record.files[name] == file and self.is_own(name)
+        return self.sizes.get(name) == file.size and self._digest_of(name) == file.sha256
+
+    @property
+    def is_loadable(self) -> bool:
+        """Says whether Lorakeet has written a configuration, which comes after all the other files."""
+        return bool(self.record.run_id) or any(name in self.sizes for name in CONFIGS if name in self.record.unsettled)
+
     def refuse_foreign(self, names: Iterable[str], thorough: bool = False) -> None:
         """Raises a Failure if any of these files is there, and is somebody else's."""
         if foreign := sorted(name for name in names if name in self.sizes and not self.is_own(name, thorough)):
@@ -59,6 +70,15 @@ class Update:
     remove: list[str]
     before: Published
     after: Published
+
+
+# A planner returns the update for what a target holds, or None if there is nothing to do. It may raise a Failure.
+Planner = Callable[[Holdings], Update | None]
+
+
+def version_differs(uri: str, detail: str = "") -> Failure:
+    problem = f"{uri} has other files than this export would publish{detail}, and a version never changes"
+    return Failure(Reason.OUTPUT_NOT_WRITABLE, f"{problem}; publish elsewhere, or delete that version first")
 
 
 def plan_update(bundle: Bundle, held: Holdings) -> Update:
