@@ -232,6 +232,7 @@ def test_credentials_stay_with_the_registry_when_an_upload_goes_on_elsewhere(mon
     assert seen == [(None, b"layer")]
 
 
+@pytest.mark.slow
 def test_a_busy_registry_is_tried_again_and_its_words_are_not_repeated(plain):
     refusals = [429, 503]
 
@@ -249,6 +250,7 @@ def test_a_busy_registry_is_tried_again_and_its_words_are_not_repeated(plain):
     assert " 201 " in plain.requests("PUT", f"oci://{plain.host}/busy")[-1]
 
 
+@pytest.mark.slow
 def test_an_outage_in_a_layer_is_waited_out_or_else_leaves_the_old_tag(project, tmp_path_factory, monkeypatch):
     with Registry(tmp_path_factory.mktemp("failing"), "open") as registry:
         uri = registry.new_repository()

@@ -51,6 +51,7 @@ def test_only_this_jobs_older_finished_runs_go(project):
     assert run(project, 1, keepRuns=1) == second and stored(project) == others | {second, third}
 
 
+@pytest.mark.slow
 def test_a_run_that_is_published_or_read_stays_until_it_no_longer_is(project, tmp_path_factory):
     with Registry(tmp_path_factory.mktemp("registry"), "open") as registry:
         targets = [{"uri": "live"}, {"uri": registry.new_repository(), "plainHttp": True}]
@@ -65,6 +66,7 @@ def test_a_run_that_is_published_or_read_stays_until_it_no_longer_is(project, tm
         assert stored(project) == {in_registry, last, newest}
 
 
+@pytest.mark.slow
 def test_a_sweep_counts_as_one_run(project):
     def sweep(rates, code=0, **output):
         spec = {"evaluation": {"fraction": 0.2}, "training": {"maxSteps": 3, "warmupSteps": 0}, "output": output}

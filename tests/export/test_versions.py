@@ -118,7 +118,8 @@ class Rivals:
         return {entry.path: store.read(entry.path) for entry in store.list() if entry.path != RECORD}
 
 
-@pytest.mark.parametrize("where", ["folder", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("where", ["folder", "s3"])
+@pytest.mark.slow
 def test_the_second_publisher_waits_for_as_long_as_the_first_lives(project, monkeypatch, quick_beats, request, where):
     rivals = Rivals(project, monkeypatch, request.getfixturevalue("s3") if where == "s3" else f"{project.folder}/live")
     with ThreadPoolExecutor() as pool:
