@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from lorakeet_trainer.compat import peft
 from lorakeet_trainer.export.formats.gguf import layout
 from tests.support.gguf_models import enlivened
-from tests.support.gguf_servers import gguf_of, llama_server
+from tests.support.gguf_servers import gguf_of, llama_server, slow_or_long
 from tests.support.marks import long_except
 from tests.support.models import load_plain, rows
 from tests.support.project import jsonl, load_adapted
@@ -119,7 +119,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("name", long_except(["dora"], ADAPTERS))
+@pytest.mark.parametrize("name", slow_or_long(["dora"], ADAPTERS))
 def test_each_kind_of_adapter_is_folded_into_a_model_with_tied_embeddings(project, name):
     ran = exported(project, base := project.models(tie_word_embeddings=True), lora=ADAPTERS[name])
     assert_same_logits(ran, load_adapted(base, ran.adapter))
@@ -141,7 +141,7 @@ def test_config_overrides_are_in_the_file(project):
     assert_same_logits(ran, load_adapted(base, ran.adapter, rope_parameters=LINEAR))
 
 
-@pytest.mark.parametrize("kind", long_except(["fp8"], ["fp8", "nf4", "int8"]))
+@pytest.mark.parametrize("kind", slow_or_long(["fp8"], ["fp8", "nf4", "int8"]))
 def test_a_base_that_is_quantized_or_sharded_is_expanded(project, kind):
     folder = project.folder / "quantized"
     base = (

@@ -6,11 +6,9 @@ from tokenizers import pre_tokenizers as pre
 from transformers import AutoTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN_2
 
-from lorakeet_trainer.data.chat_template import FIXED_DATE
 from tests.support import gguf_models as kinds
 from tests.support.gguf_models import byte_level, split, with_tokenizer
-from tests.support.gguf_servers import gguf_of, ollama_server
-from tests.support.marks import long
+from tests.support.gguf_servers import gguf_of, ollama_server, slow_or_long
 from tests.support.models import CHATML
 from tests.support.project import load_adapted
 from tests.support.templates import Family, talk
@@ -41,16 +39,13 @@ def ollama(tmp_path_factory):
         yield server
 
 
-def slow_or_long(slow, cases):
-    return [pytest.param(case, marks=pytest.mark.slow) if case in slow else long(case) for case in cases]
-
-
 def assert_same_prompts(project, ollama, tokenizer, /, talks=TALKS, **spec):
     ran = project.run(base=with_tokenizer(project, tokenizer), **GGUF, **spec)
     assert "Ollama" not in ran.log
     ollama.create(gguf_of(ran))
     shipped = AutoTokenizer.from_pretrained(ran.adapter)
-    options = {"add_generation_prompt": True, "tokenize": False, "strftime_now": FIXED_DATE.strftime}
+    options = {"add_generation_prompt": True, "tokenize": False}
+    options |= {"date_string": "01 Jan 2025"} if "strftime_now" in shipped.chat_template else {}
     for messages in talks:
         # Ollama adds BOS as a token.
         assert ollama.prompt(messages) == shipped.apply_chat_template(messages, **options).removeprefix("<s>")
@@ -105,7 +100,8 @@ def test_each_architecture_gets_the_same_tokens_and_probabilities(project, ollam
     adapted = load_adapted(base, ran.adapter, **{"sliding_window": 7} if kind == "gemma3_text" else {})
     with torch.no_grad():
         theirs = adapted.eval()(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(0)
-    answer = ollama.chat(messages, {"num_predict": 8}, logprobs=True, top_logprobs=20)
+    # JSON forces a whole letter to come first, as Ollama reports nothing for part of one.
+    answer = ollama.chat(messages, {"num_predict": 2}, format="json", logprobs=True, top_logprobs=20)
     ours = [entry["logprob"] for entry in answer["logprobs"][0]["top_logprobs"]]
     assert answer["prompt_eval_count"] == len(ids)
     assert ours == pytest.approx(theirs.topk(20).values.tolist(), abs=0.01)

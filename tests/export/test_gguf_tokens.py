@@ -10,7 +10,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 
 from tests.support import gguf_models as kinds
 from tests.support.gguf_models import PIECES, awkward, byte_level, split, with_tokenizer
-from tests.support.gguf_servers import gguf_of, llama_server
+from tests.support.gguf_servers import gguf_of, llama_server, slow_or_long
 from tests.support.marks import long_except
 from tests.support.models import CHATML, rows
 from tests.support.project import jsonl
@@ -50,7 +50,7 @@ def assert_same_prompts(server, tokenizer, texts):
         assert server.prompt_ids(messages) == theirs
 
 
-@pytest.mark.parametrize("name", long_except(["llama 3", "qwen 2"], BYTE_LEVEL))
+@pytest.mark.parametrize("name", slow_or_long(["llama 3", "qwen 2", "tekken"], BYTE_LEVEL))
 def test_a_byte_level_tokenizer_gives_the_same_ids_and_text(project, name):
     added = ["<tool>", "größer ✓"]
     ran, tokenizer = trained(project, BYTE_LEVEL[name](), tokenizer={"addTokens": added})
@@ -64,7 +64,7 @@ def test_a_byte_level_tokenizer_gives_the_same_ids_and_text(project, name):
         assert_same_prompts(server, tokenizer, awkward(2, 10, pieces))
 
 
-@pytest.mark.parametrize("name", long_except(["llama 2", "phi-3", "gemma"], SENTENCEPIECE))
+@pytest.mark.parametrize("name", slow_or_long(["llama 2", "phi-3", "gemma"], SENTENCEPIECE))
 def test_a_sentencepiece_tokenizer_gives_the_same_ids_in_prompts(project, name):
     ran, tokenizer = trained(project, SENTENCEPIECE[name]())
     assert "llama.cpp" not in ran.log
@@ -79,11 +79,18 @@ def test_a_sentencepiece_tokenizer_gives_the_same_ids_in_prompts(project, name):
         assert server.post("/detokenize", tokens=server.ids(text))["content"].strip() == text
 
 
-@pytest.mark.parametrize("form", long_except(["instruction"], ["pair", "instruction"]))
+PLAIN_ROWS = {
+    "pair": ({"prompt": "red bird", "completion": "\nsings"}, {}),
+    "instruction": ({"instruction": "red bird", "output": "\nsings"}, {}),
+    "text": ({"text": "red bird\nAnswer: sings"}, {"responseMarker": "\nAnswer: "}),
+}
+
+
+@pytest.mark.parametrize("form", long_except(["instruction"], PLAIN_ROWS))
 def test_a_run_without_a_chat_template_is_asked_as_it_was_trained(project, form):
-    keys = ("prompt", "completion") if form == "pair" else ("instruction", "output")
-    project.write("rows.jsonl", jsonl([dict(zip(keys, ("red bird", "\nsings"), strict=True))] * 6))
-    spec = {"base": with_tokenizer(project, kinds.llama_2(CHATML)), "data": {"chat": "never"}}
+    row, data = PLAIN_ROWS[form]
+    project.write("rows.jsonl", jsonl([row] * 6))
+    spec = {"base": with_tokenizer(project, kinds.llama_2(CHATML)), "data": {"chat": "never"} | data}
     example = project.examples(**spec)[0]
     with llama_server(gguf_of(project.run(**spec, **GGUF))) as server:
         assert server.prompt_ids(talk("red bird")) == example["input_ids"][: example["labels"].count(-100)]

@@ -8,11 +8,18 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
 import requests
 import torch
 
 from hack.control_plane import eventually, free_port, running
 from hack.tools import programs
+from tests.support.marks import long
+
+
+def slow_or_long(slow, cases):
+    """Returns the cases, with these marked as slow and the others as long."""
+    return [pytest.param(case, marks=pytest.mark.slow) if case in slow else long(case) for case in cases]
 
 
 def gguf_of(ran):

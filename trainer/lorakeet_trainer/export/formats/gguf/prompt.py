@@ -51,7 +51,10 @@ def prompt_of(templates: Templates, special_tokens: dict[str, str], dataset: Dat
     is_plain = row_kind == "plain" or (dataset.chat == "never" and row_kind != "conversation")
     if "default" in templates and not is_plain:
         return Prompt(templates, special_tokens, is_chat=True)
-    return Prompt({"default": _INSTRUCTION if row_kind == "instruction" else _PLAIN}, special_tokens, is_chat=False)
+    source = _INSTRUCTION if row_kind == "instruction" else _PLAIN
+    if row_kind == "text" and dataset.response_marker:  # A space at its end belongs to the answer's first token.
+        source += f"{{{{ {dataset.response_marker.rstrip(' ')!r} }}}}"
+    return Prompt({"default": source}, special_tokens, is_chat=False)
 
 
 def conversation(system: str | None, turns: list[str]) -> list[Json]:

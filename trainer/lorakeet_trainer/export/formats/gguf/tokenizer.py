@@ -70,7 +70,8 @@ def _special_tokens(folder: Path) -> dict[str, str]:
     """Returns the tokens that a template knows by name."""
     settings = json.loads((folder / "tokenizer_config.json").read_bytes())
     named = {name: value for name, value in settings.items() if name.endswith("_token")}
-    named |= settings.get("extra_special_tokens") or {}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):  # An older run may have a list here.
+        named |= extra
     spelt = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
     return {name: token for name, token in spelt.items() if isinstance(token, str)}
 
