@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
 from safetensors import safe_open
@@ -16,15 +17,17 @@ _MAX_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # These are all that `--max
 _TEMPLATE_FIELDS = ("chatTemplate", "chatTemplateFrom", "chatTemplateArgs")
 
 
-def vllm_obstacles(rank: int, trains_rows: bool, saves_modules: bool, dora: bool) -> str:
-    """Returns what keeps vLLM from loading an adapter, in words, or an empty string."""
+def vllm_obstacles(rank: int, trains_rows: bool, saves_modules: bool, dora: bool, layers: Iterable[str]) -> list[str]:
+    """Returns what keeps vLLM from loading an adapter, in words."""
     causes = {
         "trained embedding rows for new tokens": trains_rows,
         "modulesToSave": saves_modules,
         "DoRA": dora,
         f"a rank over {_MAX_RANKS[-1]}": rank > _MAX_RANKS[-1],
+        # vLLM 0.36 only logs that it ignores Phi-3's, and answers with the rest of the adapter.
+        "a fused qkv_proj": any(layer.endswith(".qkv_proj") for layer in layers),
     }
-    return " and ".join(cause for cause, applies in causes.items() if applies)
+    return [cause for cause, applies in causes.items() if applies]
 
 
 def serving_command(result: Result, adapter: Path) -> tuple[str, str]:
@@ -33,15 +36,20 @@ def serving_command(result: Result, adapter: Path) -> tuple[str, str]:
     It reads the adapter's own files, since the spec lacks what `initFrom` and `targetPattern` came to.
     """
     settings = json.loads((adapter / "adapter_config.json").read_bytes())
-    rank = max([settings["r"], *settings["rank_pattern"].values()])
+    rank = max([settings["r"], *(settings["rank_pattern"] or {}).values()])
+    with safe_open(adapter / "adapter_model.safetensors", "pt") as tensors:
+        shapes = {key: tensors.get_slice(key).get_shape() for key in tensors.keys()}  # noqa: SIM118
+    layers = [key.removesuffix(".lora_A.weight") for key in shapes if key.endswith(".lora_A.weight")]
     name = result.run_id.rpartition("-")[0]
     model = result.spec["model"]
     trust = [["--trust-remote-code"]] if model["trustRemoteCode"] else []
     trains_rows = result.training.embedding_rows is not None
-    if found := vllm_obstacles(rank, trains_rows, bool(settings["modules_to_save"]), settings["use_dora"]):
+    found = vllm_obstacles(rank, trains_rows, bool(settings["modules_to_save"]), settings["use_dora"], layers)
+    found += ["transposed experts"] if _has_transposed_experts(shapes) else []
+    if found:
         advice = (
-            f"vLLM cannot load an adapter with {found}. Serve the merged model, which `output.merge` writes during or "
-            f"after the run, and ask for the model `{name}`:"
+            f"vLLM cannot load an adapter with {' and '.join(found)}. Serve the merged model, which `output.merge` "
+            f"writes during or after the run, and ask for the model `{name}`:"
         )
         return advice, _shell(MERGED, [["--served-model-name", name], *trust])
 
@@ -51,9 +59,14 @@ def serving_command(result: Result, adapter: Path) -> tuple[str, str]:
     if changes := result.training.config_changes:
         options.append(["--hf-overrides", json.dumps(changes)])
     options.append(["--enable-lora", "--max-lora-rank", str(min(size for size in _MAX_RANKS if size >= rank))])
-    if _adapts_embeddings(adapter):
+    if any(key.endswith((".lora_embedding_A", ".lm_head.lora_A.weight")) for key in shapes):
         options.append(["--enable-lora-embedding-modules"])  # Without this, vLLM leaves those matrices out.
-    options += [["--lora-modules", f"{name}={ADAPTER}"], *_token_options(result, adapter)]
+    module = f"{name}={ADAPTER}"
+    if settings.get("target_parameters"):
+        # vLLM expects fused experts of only a few architectures by itself.
+        options.append(["--enable-mixed-moe-lora-format"])
+        module = json.dumps({"name": name, "path": ADAPTER, "is_3d_lora_weight": True})
+    options += [["--lora-modules", module], *_token_options(result, adapter)]
     return f"{advice}Start vLLM, and ask for the model `{name}`:", _shell(base, options)
 
 
@@ -67,9 +80,13 @@ def _base(result: Result) -> tuple[str, str]:
     return BASE, f"Copy the recipe's `model.uri` to `{BASE}`. "
 
 
-def _adapts_embeddings(adapter: Path) -> bool:
-    with safe_open(adapter / "adapter_model.safetensors", "pt") as tensors:
-        return any(".lora_embedding_A" in key or ".lm_head.lora_A" in key for key in tensors.keys())  # noqa: SIM118
+def _has_transposed_experts(shapes: dict[str, list[int]]) -> bool:
+    """Says whether the experts' first matrix reads another width than their last one writes, as peft has Llama 4's."""
+    return any(
+        shape[1] != shapes[key.replace(".base_layer.lora_A.", ".lora_B.")][0]
+        for key, shape in shapes.items()
+        if key.endswith(".experts.base_layer.lora_A.weight")
+    )
 
 
 def _token_options(result: Result, adapter: Path) -> list[list[str]]:
