@@ -26,7 +26,7 @@ def shipped():
         for document in yaml.safe_load_all(text):
             document = manifest(**document["spec"]) if document.keys() == {"spec"} else document  # a fragment
             group = {"FineTuneJob": "jobs", None: "values"}.get(document.get("kind"), "objects")
-            if document.get("kind") != "PodGroup":  # The test's API server lacks its CRD.
+            if document.get("kind") not in ("PodGroup", "InferenceService", "Workspace"):  # Their CRDs are not here.
                 found[group].append(pytest.param(document, id=name))
     return found
 
