@@ -8,13 +8,14 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # cuda.txt is not among these, as it only constrains the CUDA build of torch.
 REQUIREMENTS := $(addprefix requirements/,dev.txt operator.txt trainer.txt)
+SERVING := .tools/serving
 NULLGPU := hack/nullgpu/nullgpu
 REAL_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c -m 1 ^GPU)
 # For machines with no network, which have the libraries already.
 ANYWHERE := PYTHONPATH=api:trainer:cli $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install run test test-slow test-long test-gpu test-models test-install test-upgrade e2e demo down lint generate pin images push
+.PHONY: help install run test test-slow test-long test-gpu test-models test-serving test-install test-upgrade e2e demo down lint generate pin images push
 .PHONY: bench bench-gpu bench-memory bench-merge bench-data bench-controller bench-plan bench-scoring
 
 help:  ## List these commands
@@ -54,6 +55,14 @@ endif
 
 test-models: install  ## Every architecture of transformers at a tiny size; rewrites the table of docs/models.md
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tests.models.sweep $(ARGS)
+
+test-serving: install $(SERVING)/installed  ## The model card's command in vLLM's own code, and examples/serving
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(SERVING) VLLM_CACHE_ROOT=$(SERVING)/cache $(BIN)/python -m pytest tests/serving $(ARGS)
+
+$(SERVING)/installed: requirements/peers/serving.txt | $(INSTALLED)
+	rm -rf $(SERVING)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(SERVING) --requirement $<
+	touch $@
 
 test-install: install  ## Run the quickstart from a wheel and from a git install
 	$(BIN)/python -m pytest -m install tests/install $(ARGS)
