@@ -22,8 +22,8 @@ GROUPS = {
     "node": ["kubernetes-node=1.34", "coredns"],
     "azurite": ["nodejs=22"],
     "kind": ["kubernetes-kind=0.31"],
-    "llama.cpp": ["llama.cpp=9222=cpu*"],
-    "ollama": ["ollama=0.24=cpu*"],
+    "llama.cpp": ["llama.cpp 9222.* cpu*"],
+    "ollama": ["ollama 0.24.* cpu*"],
     "skopeo": ["skopeo=1.22"],
     "lint": ["actionlint=1.7", "shellcheck=0.11"],
 }

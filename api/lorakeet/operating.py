@@ -101,7 +101,7 @@ class HelperPods(Requirements):
     cpu: Quantity | None = None
     """Their CPU request; 500m when unset."""
     memory: Quantity | None = None
-    """Their memory request and limit; when unset, no limit and a request of 1Gi, or up to 6Gi to merge."""
+    """Their memory request and limit; when unset, no limit and a request of 1Gi, or up to 6Gi to convert."""
     node_selector: dict[str, str] = Field(default={})
     """Labels of the nodes that may run them."""
     job_labels: dict[str, str] = Field(default={})

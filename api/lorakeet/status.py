@@ -211,6 +211,8 @@ class Ledger(Model):
     """Since when they have held that many. `gpuSeconds` has the time before."""
     stated_loss: str | None = None
     """A hash of the last loss of steps that was announced."""
+    stated_removals: list[str] | None = None
+    """A hash for each unfinished export whose removal of runs was announced."""
     unreadable: bool = False
     """Whether the job is `Failed` only because the operator could not read its spec."""
     notices: list[str] = Field(default=[])

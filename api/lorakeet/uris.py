@@ -26,6 +26,7 @@ _HUB_PAGE = re.compile(
     r"(/viewer(/.*)?|/(tree|blob)/(?P<revision>[^/]+)(?P<path>/.*)?)?"
 )
 _HUB_NAME = re.compile(r"(datasets/)?\w[\w.-]*(/[\w.-]+)?", re.ASCII)
+_IMAGE_NAME = re.compile(r"(?:^|/)([\w-]+(\.[\w-]+)+(/[\w.-]+)+:\w[\w.-]*)$", re.ASCII)
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|xlsx|txt|md|gz|zst|bz2|xz|zip)$", re.IGNORECASE)
 
 
@@ -127,6 +128,12 @@ def _without_queries_under(key: str, value: Any) -> Any:
     if key == "judge" and isinstance(value, dict) and "url" in value:
         return value | {"url": without_query(value["url"])}
     return without_query(value) if key in ("uri", "trackingUri") else without_queries(value)
+
+
+def image_hint(uri: str) -> str:
+    """Returns the end of a message, for a path that ends like an image's name with its tag. Or it is empty."""
+    found = not split_uri(uri)[0] and _IMAGE_NAME.search(uri)
+    return f"; if that is an image, write `uri: oci://{found[1]}`" if found else ""
 
 
 def hub_hint(uri: str) -> str:

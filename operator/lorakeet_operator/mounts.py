@@ -13,7 +13,7 @@ from lorakeet.output import Output, Publication
 from lorakeet.recipe import Pretrained
 from lorakeet.scoring import Judge
 from lorakeet.sizing import disk_bytes
-from lorakeet.uris import CACHE_LIMIT_VARIABLE, CACHE_VARIABLE, PVC_ROOT, hub_hint, split_uri, without_query
+from lorakeet.uris import CACHE_LIMIT_VARIABLE, CACHE_VARIABLE, PVC_ROOT, hub_hint, image_hint, split_uri, without_query
 
 _CACHE = "/mnt/lorakeet/cache"
 
@@ -36,7 +36,7 @@ def check_paths(spec: Spec, access: Access) -> None:
     for uri in [*spec.input_uris(), *(target.uri for target in access.writes)]:
         if not split_uri(uri)[0] and not uri.startswith("/"):
             fix = "use s3://, pvc://<claim>/<path>, or an absolute path under a mounted volume"
-            fix += "" if uri == spec.output.uri else hub_hint(uri)
+            fix += "" if uri == spec.output.uri else hub_hint(uri) or image_hint(uri)
             cause = f"{without_query(uri)} is a relative path, which means nothing in a pod"
             raise Failure(Reason.INVALID_SPEC, f"{cause}; {fix}")
     lasting = {volume.name for volume in spec.pod.volumes if volume.persistent_volume_claim or volume.csi}

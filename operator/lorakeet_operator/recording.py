@@ -2,8 +2,8 @@
 
 from lorakeet.base import Json
 from lorakeet.errors import Failure
-from lorakeet.reports import Report, Stage, estimate_for, run_id
-from lorakeet_operator import attempt, notices, reasons
+from lorakeet.reports import Report, Stage, estimate_for
+from lorakeet_operator import attempt, notices, reasons, removals
 from lorakeet_operator.attempt import Ending
 from lorakeet_operator.names import STEP_ANNOTATION, SUBJECT_ANNOTATION
 from lorakeet_operator.owner import Owner, run_key
@@ -12,8 +12,6 @@ from lorakeet_operator.pods import is_first, is_running
 from lorakeet_operator.policies import lost_nodes, retry, unsaved_work
 from lorakeet_operator.stages import STAGES, is_wanted
 
-_RUNS_IN_AN_EVENT = 12
-
 
 def record_stages(this: Pass, owner: Owner) -> None:
     """Brings every stage's news into the status, and plans again for the spec as it is now."""
@@ -21,6 +19,7 @@ def record_stages(this: Pass, owner: Owner) -> None:
     for stage in reversed(STAGES):
         if job := this.children.open_job(stage):
             _record_job(this, owner, stage, job)
+    removals.announce_of_stopped_exports(this)
     if owner.needs_gpu_footprint:
         this.ledger.checked = None
     if this.ledger.footprint and owner.stage != "check":
@@ -67,7 +66,7 @@ def _record_job(this: Pass, owner: Owner, stage: Stage, job: Json) -> None:
         return
     this.settle(stage)
     if stage == "export" and ending.report:
-        _announce_removals(this, ending.report)
+        removals.announce(this, ending.report)
     if current and ending.report:
         notices.announce_last(this, ending.report, job)
         if stage == "score":
@@ -81,16 +80,6 @@ def _record_job(this: Pass, owner: Owner, stage: Stage, job: Json) -> None:
             this.enter("Succeeded", reasons.REUSED, "")
     elif is_wanted(owner, stage, job):
         _retry_or_fail(this, owner, stage, ending, int(attempt.annotation(job, STEP_ANNOTATION) or 0))
-
-
-def _announce_removals(this: Pass, report: Report) -> None:
-    """Names the removed runs, in as many Events as it takes. An Event's message holds little."""
-    names = [run_id(this.metadata["name"], run_hash) for run_hash in report.removed or ()]
-    if (more := (report.removed_count or 0) - len(names)) > 0:
-        names.append(f"and {more:,} more, which are in the export's log")
-    for at in range(0, len(names), _RUNS_IN_AN_EVENT):
-        listed = ", ".join(names[at : at + _RUNS_IN_AN_EVENT])
-        this.announce("Normal", reasons.RUNS_REMOVED, f"output.keepRuns has removed {listed}")
 
 
 def _record_progress(this: Pass, report: Report, final: bool) -> None:

@@ -41,12 +41,19 @@ def for_check(spec: Spec, _owner: Owner, _settings: Settings) -> Json:
 
 def for_export(spec: Spec, owner: Owner, settings: Settings) -> Json:
     footprint = owner.ledger.footprint
-    if not (spec.output.merges and footprint):
+    if not (spec.output.reads_base and footprint):
         return for_check(spec, owner, settings)
-    # A merge holds a shard, the tensor that comes after it, and the adapter.
-    merged = footprint.expanded or footprint.download
-    memory = as_quantity(2**30 + min(2 * merged, 2.5 * MERGED_SHARD_BYTES) + footprint.merge_buffers)
-    return laid_over({"cpu": "500m", "memory": memory}, spec.helper_pods)
+    needs = []
+    if spec.output.merges:
+        # A merge holds a shard, the tensor that comes after it, and the adapter.
+        merged = footprint.expanded or footprint.download
+        needs.append(min(2 * merged, 2.5 * MERGED_SHARD_BYTES) + footprint.merge_buffers)
+    if spec.output.gguf_quantization:
+        # A GGUF takes room for the tokenizer and the adapter, and for copies of a quantized matrix while it expands.
+        needs.append(
+            2**29 + 4 * footprint.trainable_parameters + 5 * footprint.largest_matrix * bool(footprint.expanded)
+        )
+    return laid_over({"cpu": "500m", "memory": as_quantity(2**30 + max(needs))}, spec.helper_pods)
 
 
 def for_training(spec: Spec, owner: Owner, settings: Settings) -> Json:

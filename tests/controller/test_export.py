@@ -76,7 +76,9 @@ def test_an_images_digest_and_the_removed_runs_come_from_the_report_and_their_na
     job.end(job.to_running(output={"publish": publish, "keepRuns": 2}), 0, reports.TRAINED)
     digests = [f"sha256:{digit * 64}" for digit in "01"]
     removed = {"removed": [f"{number:08}" for number in range(13)], "removedCount": 20}
-    job.end(job.start("export"), 0, reports.EXPORTED | removed | {"digests": digests})
+    export = job.start("export")
+    assert export["spec"]["containers"][0]["resources"]["requests"]["memory"] == "1697Mi"
+    job.end(export, 0, reports.EXPORTED | removed | {"digests": digests})
     uris = ["s3://live/bot/job-11111111", "oci://images.example/bot:job-11111111", "oci://images.example/bot:gguf"]
     gguf = "s3://adapters/out/job-11111111/gguf/job.gguf"
     job.until(
@@ -93,8 +95,15 @@ def test_an_images_digest_and_the_removed_runs_come_from_the_report_and_their_na
     job.end(job.start("export"), 0, reports.EXPORTED | {"digests": digests[:1]})
     job.until(phase="Succeeded", exported={"gguf": gguf, "published": uris[2:], "digests": {uris[2]: digests[0]}})
     job.edit(output={"publish": [], "gguf": None, "keepRuns": 1})
+    pod = job.start("export")
+    job.edit(suspend=True)
+    eventually(lambda: job.is_told_to_stop(pod))
+    job.end(pod, 75, {"removed": ["22222222"], "removedCount": 1})
+    job.until(phase="Suspended")
+    job.edit(suspend=False)
     job.end(job.start("export"), 0, reports.EXPORTED)
-    assert "exported" not in job.until(phase="Succeeded", reason="Trained") and len(removals(job)) == 2
+    assert "exported" not in job.until(phase="Succeeded", reason="Trained")
+    assert len(removals(job)) == 3 and any("job-22222222" in message for message in removals(job))
 
 
 def removals(job):

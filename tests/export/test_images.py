@@ -6,6 +6,7 @@ import threading
 import time
 from datetime import timedelta
 
+import oras.defaults
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -135,6 +136,33 @@ def test_a_versioned_tag_never_moves(project, plain):
     assert first.status["exported"]["digests"] == {uri: plain.skopeo.inspect(uri)["Digest"]}
 
 
+def test_a_version_that_appears_during_the_push_stays(project, plain, monkeypatch):
+    repository, original, rivals = plain.new_repository(), Repository.push_blob, []
+    settings = {"plainHttp": True, "versioned": True}
+
+    def push_blob(*arguments):
+        monkeypatch.setattr(Repository, "push_blob", original)
+        rivals.append(project.run(**to(repository, path="/data", **settings)))
+        original(*arguments)
+
+    monkeypatch.setattr(Repository, "push_blob", push_blob)
+    assert "never changes" in project.run(code=2, **to(repository, **settings)).ready["message"]
+    ((uri, digest),) = rivals[0].status["exported"]["digests"].items()
+    assert plain.skopeo.inspect(uri)["Digest"] == digest
+
+
+def test_an_images_name_without_its_scheme_is_warned_of(project):
+    (warning,) = project.check(**to("registry.example.com/ml/bot:v1")).status["warnings"]
+    assert warning["message"].endswith("write `uri: oci://registry.example.com/ml/bot:v1`")
+
+
+def test_a_credential_helper_is_asked_by_the_name_that_docker_gave_it(tmp_path):
+    docker = oras.defaults.registry
+    (path := tmp_path / ".docker/config.json").parent.mkdir()
+    path.write_text(json.dumps({"auths": {docker.index_server: {}}, "credsStore": "desktop"}))
+    assert login_for(docker.index_name, "team/bot", None).helper == (path, docker.index_server)
+
+
 def test_the_check_refuses_what_could_not_be_pushed_and_leaves_no_upload(project, private, with_tokens, plain, secret):
     for registry in (private, with_tokens):
         secret(registry, password="wrong-password-2")
@@ -146,9 +174,10 @@ def test_the_check_refuses_what_could_not_be_pushed_and_leaves_no_upload(project
     assert "under ca.crt" in project.refusal("AccessDenied", **to(private.new_repository()))
     assert "plainHttp: true" in project.refusal("OutputNotWritable", **to(plain.new_repository()))
     assert "remove plainHttp" in project.refusal("OutputNotWritable", **to(private.new_repository(), plainHttp=True))
-    secret(private)
-    project.check(**to(uri := private.new_repository()))
-    assert private.requests("POST", uri) and not list(private.folder.glob(f"data/**/{uri[-32:]}/**/data"))
+    for registry in (private, with_tokens):
+        secret(registry)
+        project.check(**to(uri := registry.new_repository()))
+        assert registry.requests("POST", uri) and not list(registry.folder.glob(f"data/**/{uri[-32:]}/**/data"))
     assert not (project.folder / "out").exists()
 
 

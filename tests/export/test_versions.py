@@ -89,9 +89,9 @@ def quick_beats(monkeypatch):
 
 
 class Rivals:
-    """Two finished runs. The first one's export stands still inside its write of the weights, until `go` is set."""
+    """Two finished runs. The first one's export stands still inside one write, until `go` is set."""
 
-    def __init__(self, project, monkeypatch, uri):
+    def __init__(self, project, monkeypatch, uri, stalls=lambda path, _: path.endswith(".safetensors")):
         self.runs = [project.run(lora={"rank": rank}, output={"uri": f"out-{rank}"}) for rank in (2, 4)]
         self.reporters = [Reporter(), Reporter()]
         self.stands, self.go = threading.Event(), threading.Event()
@@ -99,7 +99,7 @@ class Rivals:
         original = Store.write
 
         def write(store, path, content):
-            if path.endswith(".safetensors") and not self.stands.is_set():
+            if stalls(path, content) and not self.stands.is_set():
                 self.stands.set()
                 assert self.go.wait(60)
             original(store, path, content)
@@ -134,6 +134,7 @@ def test_the_second_publisher_waits_for_as_long_as_the_first_lives(project, monk
     assert rivals.held() == files_of(rivals.runs[1].adapter)
 
 
+@pytest.mark.slow
 def test_a_publisher_that_was_taken_for_dead_leaves_no_loadable_mixture(project, monkeypatch, quick_beats):
     monkeypatch.setattr(Lock, "beat_until", lambda *_: None)
     rivals = Rivals(project, monkeypatch, f"{project.folder}/live")
@@ -148,6 +149,23 @@ def test_a_publisher_that_was_taken_for_dead_leaves_no_loadable_mixture(project,
         assert "adapter_config.json" not in rivals.held()
         rivals.start(pool, 0).result()
     assert rivals.held() == files_of(rivals.runs[0].adapter)
+
+
+@pytest.mark.slow
+def test_a_record_that_lands_late_holds_up_neither_job(project, monkeypatch, quick_beats):
+    monkeypatch.setattr(Lock, "beat_until", lambda *_: None)
+    live = project.write("live/LICENSE", "terms").parent
+    rivals = Rivals(project, monkeypatch, str(live), lambda path, content: path == RECORD and b"job-" in content)
+    with ThreadPoolExecutor() as pool:
+        first = rivals.start(pool, 0)
+        assert rivals.stands.wait(60)
+        rivals.start(pool, 1).result()
+        rivals.go.set()
+        with pytest.raises(LockLost):
+            first.result()
+        assert rivals.held() == files_of(rivals.runs[1].adapter) | {"LICENSE": b"terms"}
+        rivals.start(pool, 0).result()
+    assert rivals.held() == files_of(rivals.runs[0].adapter) | {"LICENSE": b"terms"}
 
 
 def test_the_claim_of_a_killed_attempt_does_not_hold_up_the_next_one(tmp_path):

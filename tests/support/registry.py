@@ -89,7 +89,7 @@ class Tokens:
         logins = {f"Basic {base64.b64encode(f'{u}:{PASSWORD}'.encode()).decode()}": u for u in (USER, READER)}
         if (login := request.headers.get("Authorization")) and login not in logins:
             return 401, {}, b"{}"
-        allowed = {USER: {"pull", "push"}, READER: {"pull"}, None: set()}[logins.get(login)]
+        allowed = {USER: {"pull", "push", "delete"}, READER: {"pull"}, None: set()}[logins.get(login)]
         scopes = [scope.split(":") for scope in parse_qs(urlsplit(request.path).query).get("scope", [])]
         access = [{"type": t, "name": n, "actions": sorted(allowed & set(a.split(",")))} for t, n, a in scopes]
         # The registry takes a token for a minute past its end.

@@ -11,7 +11,7 @@ import pytest
 
 from lorakeet import Failure, Reason
 from lorakeet_trainer.storage.clients import _retries
-from lorakeet_trainer.storage.store import Store, StoreFull, StoreUnavailable
+from lorakeet_trainer.storage.store import Store, StoreFull, StoreUnavailable, part_bytes
 from lorakeet_trainer.storage.store_errors import Misconfigured
 from tests.support.servers import forward, web_server
 
@@ -249,3 +249,8 @@ def test_a_panic_at_what_a_file_holds_becomes_a_failure(s3, s3_server, tmp_path,
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", s3_server)
     monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(tmp_path / "token"))
     assert "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE" in error_of(s3)
+
+
+@pytest.mark.parametrize("size", [0, 10_000 * 5 * 2**20, 10_000 * 5 * 2**20 + 1, 141 * 10**9, 5 * 2**40])
+def test_a_file_of_any_size_is_uploaded_in_parts_that_s3_takes(size):
+    assert 5 * 2**20 <= part_bytes(size) <= 5 * 2**30 and 10_000 * part_bytes(size) >= size

@@ -11,11 +11,13 @@ from lorakeet.job import FineTuneJob, Spec
 from lorakeet.planning import resolved
 from lorakeet.recipe import Lora
 from lorakeet.reports import run_id
+from lorakeet.status import utc_now
+from lorakeet.uris import without_query
 from lorakeet_trainer.data.pipeline import Pipeline
 from lorakeet_trainer.data.tokenizing import write_tokens
 from lorakeet_trainer.device import host
 from lorakeet_trainer.export.serving import unmerged_serving_problem
-from lorakeet_trainer.export.stage import check_publishing, warn_of_versions
+from lorakeet_trainer.export.stage import check_publishing
 from lorakeet_trainer.export.targets import check_targets
 from lorakeet_trainer.model.adapted_skeleton import adapted_skeleton, count_trainable
 from lorakeet_trainer.model.families import family_of
@@ -31,9 +33,9 @@ from lorakeet_trainer.run_lookup import RunLookup
 from lorakeet_trainer.scoring.checking import RewardCheck, check_gate, check_graders, check_questions
 from lorakeet_trainer.scoring.rivals import unanswered
 from lorakeet_trainer.storage.questions import QUESTIONS, Questions
-from lorakeet_trainer.storage.run_folder import Plan, Result, RunFolder, Selection, check_output
+from lorakeet_trainer.storage.run_folder import PLAN, REUSED, Plan, Result, Reused, RunFolder, Selection, check_output
 from lorakeet_trainer.storage.run_ids import RECIPE_VERSION, run_hash
-from lorakeet_trainer.storage.store import file_digest
+from lorakeet_trainer.storage.store import SHORT_PATIENCE, file_digest
 from lorakeet_trainer.storage.store_errors import misconfiguration_fails
 from lorakeet_trainer.tracking.trackers import check_trackers
 
@@ -51,7 +53,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     log.info("%s", versions_line())
     if message := check_output(spec.output.uri, spec.output.secret_ref, write):
         reporter.notify("NoConditionalWrites", message)
-    for message in check_targets(spec, write):
+    for message in check_targets(spec, write, SHORT_PATIENCE):
         reporter.notify("NoConditionalWrites", message)
     check_trackers(spec.tracking, reporter.notify)
     reporter.activity(f"checking the model {spec.model.uri}")
@@ -76,7 +78,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     if earlier:
         rows = earlier.with_its_rows(rows)
     adapted = adapted_skeleton(inputs, lora, selection, rows)
-    if message := unmerged_serving_problem(spec, lora, bool(rows)):
+    if message := unmerged_serving_problem(spec, lora, bool(rows), selection.adapted):
         reporter.notify("NeedsMergeToServe", message)
     contents = inputs.identity()
     if earlier:
@@ -103,6 +105,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         row_kind=pipeline.first_kind,
         selection=selection,
         traced=inputs.trace is not None,
+        model_uris=[without_query(source.uri) for source in (spec.model, spec.lora.init_from) if source],
     )
     # Any GPU takes a 16-bit type; which one does not matter here.
     on_any_gpu = spec.resources.uses_gpus and spec.model.dtype == "auto"
@@ -119,15 +122,13 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         questions.incomparable = check_gate(config, scored, scratch / "published", reporter.notify)
     if finished:
         _reuse(spec, *finished, questions, reporter, write)
-    else:
-        warn_of_versions(spec, folder.run_id, reporter, scratch / "target")
     if not (report.adapter_sha256 or report.answered):
         resolved(spec, report.footprint)  # This refuses a job that cannot fit.
     if write and questions:
         folder.store.write(QUESTIONS, questions.to_bytes())
     # A sweep's stage reads its plan even if only the winner's answers are missing.
     if write and (not finished or (spec.sweep and not report.answered)):
-        if folder.store.list("checkpoints") and (begun := folder.read("tokens/plan.json", Plan)):
+        if folder.store.list("checkpoints") and (begun := folder.read(PLAN, Plan)):
             # The base's stop tokens decide which rows are trained. If they were edited, the checkpoints must still fit.
             plan.trained_rows = begun.trained_rows
             plan.trainable_parameters = begun.trainable_parameters
@@ -162,6 +163,9 @@ def _reuse(
     if write:
         run.remove_working_files()
     if spec.is_judged:
+        if write and run.promoted() != run.run_id:
+            # The export of the job's earlier spec may still be running, and must not take this run for an old one.
+            run.store.write(REUSED, Reused(at=utc_now()).to_bytes())
         report.stored = True
         report.answered = None if questions and unanswered(spec, run, result, questions) else spec.answers_key()
     else:

@@ -13,7 +13,7 @@ from lorakeet.recipe import Lora
 from lorakeet.reports import run_id
 from lorakeet.sweep import in_words
 from lorakeet_trainer.data.token_files import TokenWriter
-from lorakeet_trainer.export.targets import refuse_run_folder
+from lorakeet_trainer.export.targets import refuse_run_folder, warn_of_versions
 from lorakeet_trainer.model.adapted_skeleton import adapted_skeleton, count_trainable
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.process.reporter import Reporter
@@ -107,4 +107,7 @@ class RunLookup:
     def _finished(self, folder: RunFolder, adapted: Any) -> Result | None:
         with tempfile.TemporaryDirectory(dir=self.scratch) as scratch:
             reuse = Reuse(folder, self.config.inputs, adapted, Path(scratch), self.reporter.notify, self.write)
-            return reuse.finished_result()
+            result = reuse.finished_result()
+            if not result:
+                warn_of_versions(self.job.spec, folder.run_id, self.reporter.notify, Path(scratch))
+            return result

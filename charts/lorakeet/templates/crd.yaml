@@ -1567,7 +1567,7 @@ spec:
                     pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][-+]?[0-9]{1,2})?$
                     x-kubernetes-preserve-unknown-fields: true
                     description: Their memory request and limit; when unset, no limit and a request of 1Gi, or up to 6Gi to
-                      merge.
+                      convert.
                   nodeSelector:
                     additionalProperties:
                       type: string
@@ -2896,6 +2896,11 @@ spec:
                   statedLoss:
                     type: string
                     description: A hash of the last loss of steps that was announced.
+                  statedRemovals:
+                    items:
+                      type: string
+                    type: array
+                    description: A hash for each unfinished export whose removal of runs was announced.
                   unreadable:
                     description: 'Whether the job is `Failed` only because the operator could not read its spec. Default:
                       false.'

@@ -1,5 +1,6 @@
 """This module removes a job's older runs, as `output.keepRuns` asks. A run about which there is any doubt stays."""
 
+import logging
 import re
 import shutil
 from dataclasses import dataclass
@@ -11,12 +12,12 @@ from lorakeet.job import Spec
 from lorakeet_trainer.export.targets import is_published
 from lorakeet_trainer.export.targets.inputs import location
 from lorakeet_trainer.process.reporter import Reporter
-from lorakeet_trainer.storage.run_folder import Result, RunFolder
+from lorakeet_trainer.storage.run_folder import PLAN, REUSED, Plan, Result, Reused, RunFolder, S
 from lorakeet_trainer.storage.run_ids import is_run_of
 from lorakeet_trainer.storage.store import Store
 from lorakeet_trainer.sweep.trials import SWEEP, SweepPlan
 
-_PLAN = "tokens/plan.json"  # A run or a sweep has this file from its check until it is over.
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,66 +29,95 @@ class _Group:
     """They are in the order of removal. What is left at any point still shows whose it is, and that it is over."""
 
 
+class _Runs:
+    """These are the folders of an output that are named for one job, and what they say when first read."""
+
+    def __init__(self, spec: Spec, current: RunFolder) -> None:
+        self._name = current.run_id.rpartition("-")[0]
+        output = Store(spec.output.uri, Reason.OUTPUT_NOT_WRITABLE, secret=spec.output.secret_ref)
+        names = [name for name in output.folders() if re.fullmatch(rf"{re.escape(self._name)}-[0-9a-f]{{8}}", name)]
+        self.folders = {name: current.sibling(name) for name in names}
+        self.results = self._read("run.json", Result)
+        self.reuses = self._read(REUSED, Reused)
+        self.sweeps = self._read(SWEEP, SweepPlan)
+        # A run or a sweep has a plan from its check until it is over.
+        self.plans = self._read(PLAN, Plan)
+
+    def _read(self, path: str, kind: type[S]) -> dict[str, S]:
+        return {name: found for name, folder in self.folders.items() if (found := folder.read(path, kind))}
+
+    def groups(self, namespace: str) -> tuple[list[_Group], set[str]]:
+        """Returns the job's finished runs and sweeps, and the trials of the sweeps that are not over."""
+        times = {
+            name: max(result.finished_at, self.reuses[name].at) if name in self.reuses else result.finished_at
+            for name, result in self.results.items()
+            if result.run_id == name and is_run_of(namespace, self._name, result)
+        }
+        groups = []
+        trials: set[str] = set()
+        pending: set[str] = set()
+        for sweep_id, sweep in self.sweeps.items():
+            members = [trial.run_id for trial in sweep.trials if trial.run_id in self.folders]
+            trials.update(members)
+            finished = sorted(times.keys() & members, key=times.__getitem__)
+            if not finished or sweep_id in self.plans:
+                pending.update(members)
+                continue
+            stopped = [name for name in members if name not in self.results]
+            groups.append(_Group(times[finished[-1]], [*stopped, *finished[:-1], sweep_id, finished[-1]]))
+        return groups + [_Group(time, [name]) for name, time in times.items() if name not in trials], pending
+
+    def model_uris(self) -> list[str]:
+        """Returns what the runs still need: a finished one its base, and another also the adapter that it continues."""
+        bases = [result.spec["model"]["uri"] for result in self.results.values()]
+        return bases + [uri for plan in self.plans.values() for uri in plan.model_uris]
+
+
 def remove_old_runs(spec: Spec, namespace: str, current: RunFolder, reporter: Reporter, scratch: Path) -> None:
     """Removes what is not among the job's newest runs and not in use, and reports each folder that it has removed."""
-    name = current.run_id.rpartition("-")[0]
-    output = Store(spec.output.uri, Reason.OUTPUT_NOT_WRITABLE, secret=spec.output.secret_ref)
-    runs = {n: current.sibling(n) for n in output.folders() if re.fullmatch(rf"{re.escape(name)}-[0-9a-f]{{8}}", n)}
     try:
-        groups, kept = _groups(runs, namespace, name)
-    except Failure as failure:
-        if failure.reason != Reason.INVALID_SPEC:
-            raise
-        # A later release has written a run, which may need the others in ways that this one does not know.
+        runs = _Runs(spec, current)
+    except Failure as failure:  # A run of a later release, for one, may need the others in unknown ways.
         reporter.notify("RunsKept", f"output.keepRuns has removed nothing: {failure.message}")
         return
+    groups, kept = runs.groups(namespace)
     groups.sort(key=lambda group: (group.finished_at, current.run_id in group.folders), reverse=True)
-    bases = [result.spec["model"]["uri"] for run in runs.values() if (result := run.read("run.json", Result))]
-    uris = [*spec.input_uris(), *bases, *(target.uri for target in spec.output.publish)]
+    uris = [*spec.input_uris(), *runs.model_uris(), *(target.uri for target in spec.output.publish)]
     places = [f"{location(uri)}/" for uri in uris]
 
-    def is_in_use(run_id: str) -> bool:
-        run = runs[run_id]
-        if run_id in (current.run_id, current.promoted()) or run.store.exists(_PLAN):
+    def is_wanted_again(name: str) -> bool:
+        """Reads the store anew, since an edit of the job may go back to a run at any time."""
+        folder = runs.folders[name]
+        is_reused = folder.read(REUSED, Reused) != runs.reuses.get(name)
+        return is_reused or name == current.promoted() or folder.store.exists(PLAN)
+
+    def is_in_use(name: str) -> bool:
+        is_read = any(place.startswith(f"{location(runs.folders[name].store.uri)}/") for place in places)
+        if name == current.run_id or is_read or is_wanted_again(name):
             return True
-        if any(place.startswith(f"{location(run.store.uri)}/") for place in places):
-            return True
-        return any(is_published(target, run_id, scratch) for target in spec.output.publish)
+        return any(is_published(target, name, scratch) for target in spec.output.publish)
 
     surplus = []
     for rank, group in enumerate(groups):
-        if rank < (spec.output.keep_runs or len(groups)) or any(map(is_in_use, group.folders)):
+        if rank < (spec.output.keep_runs or len(groups)):
+            kept.update(group.folders)
+        elif used := next(filter(is_in_use, group.folders), None):
+            log.info("the run %s is in use or published, so it stays", used)
             kept.update(group.folders)
         else:
             surplus.append(group)
-    for run_id in dict.fromkeys(n for group in reversed(surplus) for n in group.folders if n not in kept):
-        # An edit of the job may have gone back to this run in the meantime.
-        if run_id != current.promoted():
-            reporter.activity(f"removing the run {run_id}")
-            _remove(runs[run_id].store)
-            reporter.report.count_removed(run_id)
-
-
-def _groups(runs: dict[str, RunFolder], namespace: str, name: str) -> tuple[list[_Group], set[str]]:
-    """Returns the job's finished runs and sweeps, and the trials of the sweeps that are not over."""
-    results = {run_id: result for run_id, run in runs.items() if (result := run.read("run.json", Result))}
-    own = {n: result for n, result in results.items() if result.run_id == n and is_run_of(namespace, name, result)}
-    groups = []
-    trials: set[str] = set()
-    pending: set[str] = set()
-    for sweep_id, folder in runs.items():
-        if sweep_id in results or not (plan := folder.read(SWEEP, SweepPlan)):
+    for group in reversed(surplus):
+        left = [name for name in group.folders if name not in kept]
+        kept.update(left)  # Two sweeps may share a trial, which is dealt with once.
+        if any(map(is_wanted_again, left)):
             continue
-        members = [trial.run_id for trial in plan.trials if trial.run_id in runs]
-        trials.update(members)
-        finished = sorted((n for n in members if n in own), key=lambda n: own[n].finished_at)
-        if not finished or folder.store.exists(_PLAN):
-            pending.update(members)
-            continue
-        stopped = [n for n in members if n not in results]
-        groups.append(_Group(own[finished[-1]].finished_at, [*stopped, *finished[:-1], sweep_id, finished[-1]]))
-    groups += [_Group(result.finished_at, [n]) for n, result in own.items() if n not in trials]
-    return groups, pending
+        try:
+            for name in left:
+                _remove(runs.folders[name].store)
+                reporter.report.count_removed(name)
+                reporter.activity(f"removed the run {name}")
+        except Failure as failure:
+            reporter.notify("RunsKept", f"output.keepRuns cannot remove {name}: {failure.message}")
 
 
 def _remove(store: Store) -> None:
@@ -106,5 +136,4 @@ def _remove(store: Store) -> None:
             else:
                 path.unlink()
     except OSError as error:
-        problem = f"output.keepRuns cannot remove {store.uri} ({error.strerror})"
-        raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"{problem}; remove it yourself, or raise keepRuns") from None
+        raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"{error}; remove {store.uri} yourself") from None

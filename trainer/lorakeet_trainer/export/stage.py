@@ -4,10 +4,11 @@ from pathlib import Path
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
+from lorakeet.uris import image_hint
 from lorakeet_trainer.export.formats.adapter import ADAPTER_FILES, adapter_bundle
 from lorakeet_trainer.export.formats.merged import Merged, merged_bundle, merged_patterns
 from lorakeet_trainer.export.retention import remove_old_runs
-from lorakeet_trainer.export.targets import check_replaceable, check_targets, is_published, publish, refuse_run_folder
+from lorakeet_trainer.export.targets import check_replaceable, check_targets, publish, refuse_run_folder
 from lorakeet_trainer.export.targets.inputs import replaces, same_place
 from lorakeet_trainer.model.inputs import Inputs
 from lorakeet_trainer.process.reporter import Reporter
@@ -35,6 +36,8 @@ def check_publishing(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Pa
         "gguf": gguf_patterns(name) if spec.output.gguf_quantization else [],
     }
     for target in spec.output.publish:
+        if (hint := image_hint(target.uri)) and not Path(target.uri).exists():
+            reporter.notify("PublishesToFolder", f"{target.uri} will be a folder{hint}")
         if target.is_image or target.versioned:
             continue
         if same_place(target.uri, str(inputs.source.folder)):
@@ -48,18 +51,9 @@ def check_publishing(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Pa
             )
 
 
-def warn_of_versions(spec: Spec, run_id: str, reporter: Reporter, scratch: Path) -> None:
-    """Warns of each version that has been published of a run that is about to be trained again."""
-    for target in spec.output.publish:
-        if target.versioned and is_published(target, run_id, scratch):
-            cause = f"{target.uri_for(run_id)} exists, and the run is to be trained again"
-            fix = "delete that version, or change training.seed"
-            reporter.notify("VersionExists", f"{cause}, so the export fails unless the weights come out equal; {fix}")
-
-
 def export(spec: Spec, run_id: str, reporter: Reporter, scratch: Path, namespace: str = "default") -> None:
     """Makes each format that the spec asks for, copies it to its targets, and then removes the job's older runs."""
-    for warning in check_targets(spec, write=True):
+    for warning in check_targets(spec, write=True, patience=LONG_PATIENCE):
         reporter.notify("NoConditionalWrites", warning)
     run = RunFolder(spec.output.uri, run_id, LONG_PATIENCE, spec.output.secret_ref)
     refuse_run_folder(spec, run.store.uri)

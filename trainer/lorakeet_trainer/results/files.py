@@ -84,7 +84,7 @@ def write_results(
         samples=outcome.answers,
         rollouts=outcome.adapter.state.rollouts,
     )
-    card = model_card(result, inputs.source.public_name, recipe_text(result))
+    card = model_card(result, inputs.source.public_name, recipe_text(result), folder / "adapter")
     (folder / MODEL_CARD).write_text(card, encoding="utf-8")
     (folder / REPORT).write_text(report_page(result, outcome.metrics), encoding="utf-8")
     result.files = {

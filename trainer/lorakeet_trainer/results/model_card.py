@@ -1,11 +1,13 @@
 """The README of an adapter's folder."""
 
 import re
+from pathlib import Path
 
 import yaml
 
 from lorakeet.base import Json
 from lorakeet_trainer.results.loading_code import loading_code
+from lorakeet_trainer.results.serving_command import ADAPTER, serving_command
 from lorakeet_trainer.storage.run_folder import Result
 from lorakeet_trainer.storage.scores import Scores
 
@@ -18,7 +20,7 @@ def _indented(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
-def model_card(result: Result, base: str, recipe: str) -> str:
+def model_card(result: Result, base: str, recipe: str, adapter: Path) -> str:
     front: Json = {
         "library_name": "peft",
         "pipeline_tag": "text-generation",
@@ -36,10 +38,11 @@ def model_card(result: Result, base: str, recipe: str) -> str:
         "Evaluation loss": result.progress.eval_loss,
     }
     table = "\n".join(f"| {name} | {value} |" for name, value in figures.items() if value is not None)
+    advice, command = serving_command(result, adapter)
     return (
         f"---\n{yaml.safe_dump(front)}---\n\n# {result.run_id}\n\nA LoRA adapter trained with Lorakeet.\n\n"
-        f"| | |\n|---|---|\n{table}\n\n## Use\n\n{_indented(loading_code(result, 'path/to/this/folder'))}\n\n"
-        f"## Recipe\n\n{_indented(recipe)}\n"
+        f"| | |\n|---|---|\n{table}\n\n## Use\n\n{_indented(loading_code(result, ADAPTER))}\n\n"
+        f"## Serve\n\n{advice}\n\n{_indented(command)}\n\n## Recipe\n\n{_indented(recipe)}\n"
     )
 
 

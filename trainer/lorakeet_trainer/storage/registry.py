@@ -33,7 +33,6 @@ from lorakeet_trainer.storage.store_errors import Misconfigured, StoreUnavailabl
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 15
-_ONE_ACTION = re.compile(r'(scope="repository:[^" ]+):\w+"')
 T = TypeVar("T")
 
 
@@ -103,12 +102,13 @@ class Repository(oras.provider.Registry):
         self._patience = patience.total_seconds()
         self._login = login_for(registry, name, secret)
         self._authorization: dict[str, str] = {}
+        self._has_credentials = False
         self.session.auth = lambda request: request  # Otherwise a .netrc file would replace the credentials.
         for scheme in ("http://", "https://"):
             self.session.mount(scheme, _Transport(tls_context(secret), self._patience))
 
     def check_push(self) -> None:
-        """Raises a Failure unless the registry lets an upload begin. The upload is then cancelled."""
+        """Raises a Failure unless the registry lets an upload begin. It then asks to cancel the upload."""
         location = self._patiently(self._begin_upload)
         with suppress(requests.RequestException):  # Not every registry cancels, and each expires what is left.
             self.do_request(location, "DELETE")
@@ -167,14 +167,18 @@ class Repository(oras.provider.Registry):
             problem = f"the registry of {self._uri} names no token server that has TLS"
             raise Misconfigured(Reason.OUTPUT_NOT_WRITABLE, f"{problem}; correct the realm in its configuration")
         # Some registries hide a repository that is yet to be made from a token that may only pull.
-        refusal.headers["WWW-Authenticate"] = _ONE_ACTION.sub(r'\1:pull,push"', challenge)
+        refusal.headers["WWW-Authenticate"] = challenge.replace(':pull"', ':pull,push"')
         login = self._login
         backend = oras.auth.get_auth_backend("token" if wants_token else "basic", self.session)
         if login.user:
             backend.set_basic_auth(login.user, login.password)
-        elif login.helper_file:
-            backend.load_configs(self._image(), [str(login.helper_file)])
-        if not (wants_token or (scheme == "basic" and hasattr(backend, "_basic_auth"))):
+        elif login.helper:
+            path, server = login.helper
+            image = self._image()
+            image.registry = server
+            backend.load_configs(image, [str(path)])
+        self._has_credentials = hasattr(backend, "_basic_auth")
+        if not (wants_token or (scheme == "basic" and self._has_credentials)):
             return False
         self._authorization, found = backend.authenticate_request(refusal, {})
         return found
@@ -199,7 +203,7 @@ class Repository(oras.provider.Registry):
         answer = f"the registry of {self._uri} refuses {what} ({_in_short(response)})"
         login = self._login
         if response.status_code in (401, 403):
-            if login.user or login.helper_file:
+            if login.user or self._has_credentials:
                 fix = f"check that the credentials in {login.source} may push there, and the repository's quota"
             else:
                 fix = f"{login.source} has no credentials for it; name a Secret of type kubernetes.io/dockerconfigjson "
@@ -216,17 +220,19 @@ class Repository(oras.provider.Registry):
         raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"{answer}; {fix}")
 
     def _patiently(self, request: Callable[[], T]) -> T:
-        """Repeats requests through an outage. The patience counts from the first failure, as an upload takes long."""
-        deadline = None
+        """Repeats requests through an outage."""
+        patience = self._patience
         pause = 0.25
         while True:
+            began = time.monotonic()
             try:
                 return request()
             except requests.RequestException as error:
                 self._refuse_wrong_tls(error)
-                deadline = deadline or time.monotonic() + self._patience
+                # An upload may go well for longer than the whole patience before it is cut.
+                patience -= min(time.monotonic() - began, self._patience / 3) + pause
                 cause = type(error).__name__ if error.response is None else _in_short(error.response)
-                if time.monotonic() + pause > deadline:
+                if patience < 0:
                     problem = f"cannot reach the registry of {self._uri} ({cause})"
                     raise StoreUnavailable(f"{problem}; check its name, and that it is up") from None
                 log.info("the registry of %s is unavailable (%s), and is tried again", self._uri, cause)

@@ -29,8 +29,8 @@ class Login:
     """This names where the credentials were looked for."""
     user: str | None = None
     password: str = field(default="", repr=False)
-    helper_file: Path | None = None
-    """This file has no password, and names a program that may have one."""
+    helper: tuple[Path, str] | None = None
+    """This file names a program that may have the password, which it would know by this name of the registry."""
 
 
 def api_host(registry: str) -> str:
@@ -65,14 +65,16 @@ def _parsed(text: str, source: str, registry: str, repository: str, path: Path |
     try:
         config = json.loads(text)
         entries = config.get("auths") or {}
-        fits = {key: fit for key in entries if (fit := _fit(key, registry, repository))}
-        entry = entries[max(fits, key=fits.__getitem__)] if fits else {}
+        helpers = config.get("credHelpers") or {}
+        fits = {key: fit for key in (*helpers, *entries) if (fit := _fit(key, registry, repository))}
+        server = max(fits, key=fits.__getitem__, default=registry)
+        entry = entries.get(server, {})
         if entry.get("auth"):
             user, password = base64.b64decode(entry["auth"]).decode().split(":", 1)
             return Login(source, user, password.rstrip("\r\n"))  # `echo | base64` adds a line break.
         if entry.get("username"):
             return Login(source, entry["username"], entry["password"])
-        return Login(source, helper_file=path if config.get("credsStore") or config.get("credHelpers") else None)
+        return Login(source, helper=(path, server) if path and (helpers or config.get("credsStore")) else None)
     except (ValueError, LookupError, TypeError, AttributeError):
         fix = "make it with `kubectl create secret docker-registry` or `docker login`"
         raise Failure(Reason.OUTPUT_NOT_WRITABLE, f"{source} holds no valid Docker configuration; {fix}") from None

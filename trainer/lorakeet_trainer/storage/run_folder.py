@@ -30,6 +30,8 @@ GENERATION_FILE = "adapter/generation_config.json"
 LATEST = "latest.json"
 METRICS = "metrics.jsonl"
 REPORT = "report.html"
+REUSED = "reused.json"
+PLAN = "tokens/plan.json"
 RUN_AGAIN = "run the job again (in a cluster: set the annotation lorakeet.dev/requestedAt to a new value)"
 MODEL_CARD = "adapter/README.md"
 
@@ -104,6 +106,14 @@ class Plan(Stored):
     """This is None where the first release's check wrote the plan."""
     traced: bool = False
     """Whether the check has found that a gradient can reach each adapter."""
+    model_uris: list[str] = Field(default=[])
+    """The base and the adapter that training will read, which `output.keepRuns` must not remove."""
+
+
+class Reused(Stored):
+    """The content of `reused.json`, which says when a job last went back to this finished run, to score it."""
+
+    at: datetime
 
 
 class TrainingRecord(Model):
@@ -243,10 +253,10 @@ class RunFolder:
     def store_plan(self, plan: Plan, token_files: list[Path]) -> None:
         for path in token_files:
             self.store.write(f"tokens/{path.name}", path)
-        self.store.write("tokens/plan.json", plan.to_bytes())
+        self.store.write(PLAN, plan.to_bytes())
 
     def plan(self) -> Plan:
-        if not (plan := self.read("tokens/plan.json", Plan)):
+        if not (plan := self.read(PLAN, Plan)):
             raise self._tokens_lost()
         return plan
 

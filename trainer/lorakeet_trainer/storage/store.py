@@ -2,6 +2,7 @@
 
 import builtins
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -52,6 +53,11 @@ def local_path(uri: str) -> Path | None:
     if not mount.is_dir():
         raise Failure(Reason.INVALID_SPEC, f"{uri}: pvc:// works only in a pod; on this machine, give a path")
     return mount / path.lstrip("/")
+
+
+def part_bytes(size: int) -> int:
+    """Returns the size of each part in a file's upload. S3 takes 10,000 parts at most, of 5 MiB at least."""
+    return max(5, math.ceil(size / 10_000 / 2**20)) * 2**20
 
 
 def file_digest(path: Path) -> str:
@@ -179,7 +185,8 @@ class Store:
 
     def write(self, path: str, content: bytes | Path) -> None:
         with self._explained(path):
-            self._store.put(self._key(path), content)
+            size = content.stat().st_size if isinstance(content, Path) else len(content)
+            self._store.put(self._key(path), content, chunk_size=part_bytes(size))
 
     def create(self, path: str, content: bytes) -> bool:
         """Writes only if nothing is there, in one atomic step. Returns whether it wrote."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from datetime import timedelta
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
@@ -39,10 +40,10 @@ def _for_run(target: Publication, run_id: str) -> Publication:
     return target.model_copy(update={"uri": target.uri_for(run_id)})
 
 
-def check_targets(spec: Spec, write: bool) -> list[str]:
+def check_targets(spec: Spec, write: bool, patience: timedelta) -> list[str]:
     """Raises a Failure for a target that cannot be published to, and returns warnings about the stores.
 
-    Without `write`, it leaves no trace in any.
+    Without `write`, it leaves no trace in any. `patience` is for the outage of a registry.
     """
     for one, other in itertools.combinations(spec.output.publish, 2):
         differ = (one.content, one.path) != (other.content, other.path) and one.versioned == other.versioned
@@ -52,7 +53,7 @@ def check_targets(spec: Spec, write: bool) -> list[str]:
     warnings = []
     for target in spec.output.publish:
         if target.is_image:
-            image.check(target)
+            image.check(target, patience)
             continue
         if not target.versioned:
             refuse_input_folders(spec, target.uri)
@@ -87,6 +88,15 @@ def is_published(target: Publication, run_id: str, scratch: Path) -> bool:
     if target.is_image:
         return image.held_run(own) == run_id
     return _kind_of(own).holdings(own, scratch).record.run_id == run_id
+
+
+def warn_of_versions(spec: Spec, run_id: str, notify: Callable[[str, str], None], scratch: Path) -> None:
+    """Warns of each version that has been published of a run that is about to be trained again."""
+    for target in spec.output.publish:
+        if target.versioned and is_published(target, run_id, scratch):
+            cause = f"{target.uri_for(run_id)} exists, and the run is to be trained again"
+            fix = "delete that version, or change training.seed"
+            notify("VersionExists", f"{cause}, so the export fails unless the weights come out equal; {fix}")
 
 
 def publish(

@@ -9,7 +9,7 @@ from lorakeet.errors import Reason
 from lorakeet.output import Publication
 from lorakeet_trainer.export.bundle import CONFIGS, Bundle
 from lorakeet_trainer.export.targets.record import RECORD, Holdings, Planner, Published, Update, version_differs
-from lorakeet_trainer.storage.lock import Lock, LockLost, locked
+from lorakeet_trainer.storage.lock import LOCK, Lock, LockLost, locked
 from lorakeet_trainer.storage.run_folder import check_output, stored_digest
 from lorakeet_trainer.storage.store import LONG_PATIENCE, Store
 
@@ -39,6 +39,7 @@ def publish(bundle: Bundle, target: Publication, plan: Planner, tell: Callable[[
         _check_version(bundle, held)
         return
     touched: list[str] = []
+    foreign: set[str] = set()
     work = digest(Published(run_id=bundle.run.run_id, files=bundle.files).dump())
     try:
         with locked(target.uri, target.secret_ref, work, tell) as lock:
@@ -49,10 +50,11 @@ def publish(bundle: Bundle, target: Publication, plan: Planner, tell: Callable[[
                 own = {name: file for name, file in bundle.files.items() if held.has(name, file)}
                 store.write(RECORD, Published(run_id=bundle.run.run_id, files=own).to_bytes())
             elif update := plan(held):
+                foreign = held.sizes.keys() - {*update.after.files, *update.remove}
                 _replace(bundle, store, update, lock, touched, scratch)
     except LockLost:
         if touched:
-            _withdraw_if_mixed(target, touched[-1], tell, scratch)
+            _undo_late_change(target, touched[-1], foreign, tell, scratch)
         raise
 
 
@@ -83,19 +85,32 @@ def _replace(bundle: Bundle, store: Store, update: Update, lock: Lock, touched: 
             with bundle.fetched(name, scratch) as path:
                 change(name, path)
     change(RECORD, update.after.to_bytes())
+    lock.ensure_held()
 
 
-def _withdraw_if_mixed(target: Publication, name: str, tell: Callable[[str], None], scratch: Path) -> None:
-    """Makes the folder unloadable if this job's last write was so slow that it has landed among another job's files."""
+def _undo_late_change(
+    target: Publication, name: str, foreign: set[str], tell: Callable[[str], None], scratch: Path
+) -> None:
+    """Deals with this job's last change, which may have been so slow that it has landed among another job's files.
+
+    A mixture loses its configuration. If the other job's record is gone, all that it may have written is unsettled.
+    """
     store = _store(target)
     with locked(target.uri, target.secret_ref, uuid.uuid4().hex, tell):
         held = holdings(target, scratch)
         record = held.record
-        is_mixed = not held.is_own(name, thorough=True) if name in record.files else name in held.sizes
-        if name != RECORD and is_mixed:
+        configs = []
+        if name == RECORD:
+            present = {other for other in held.sizes.keys() - foreign if not other.startswith((RECORD, LOCK))}
+            doubtful = [other for other in sorted(present) if not held.is_own(other, thorough=True)]
+        elif not held.is_own(name, thorough=True) if name in record.files else name in held.sizes:
             configs = [config for config in CONFIGS if config in record.files or config == name]
-            unsettled = list(dict.fromkeys([*record.unsettled, *configs, name]))
+            doubtful = [*configs, name]
+        else:
+            doubtful = []
+        if doubtful:
+            unsettled = list(dict.fromkeys([*record.unsettled, *doubtful]))
             settled = {other: file for other, file in record.files.items() if other not in unsettled}
             store.write(RECORD, Published(files=settled, unsettled=unsettled).to_bytes())
-            for config in configs:
-                store.delete(config)
+        for config in configs:
+            store.delete(config)

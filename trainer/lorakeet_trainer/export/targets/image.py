@@ -17,7 +17,7 @@ from lorakeet_trainer.export.bundle import Bundle
 from lorakeet_trainer.export.targets.record import Published, version_differs
 from lorakeet_trainer.storage.registry import Blob, Repository, Tagged, canonical, digest_of
 from lorakeet_trainer.storage.run_folder import Result
-from lorakeet_trainer.storage.store import LONG_PATIENCE, SHORT_PATIENCE
+from lorakeet_trainer.storage.store import LONG_PATIENCE
 
 RUN_ID = "dev.lorakeet.run-id"
 _FILES = "dev.lorakeet.files"
@@ -33,9 +33,9 @@ def _tag(target: Publication) -> str:
     return split_image(target.uri)[2] or "latest"
 
 
-def check(target: Publication) -> None:
+def check(target: Publication, patience: timedelta) -> None:
     """Raises a Failure unless the job may push to the repository, and may move the tag."""
-    repository = _repository(target, SHORT_PATIENCE)
+    repository = _repository(target, patience)
     repository.check_push()
     if not target.versioned:
         _refuse_foreign(target, repository.tagged(_tag(target)))
@@ -64,12 +64,8 @@ def publish(bundle: Bundle, result: Result, target: Publication, tell: Callable[
     }
     if commit := result.inputs.get("modelCommit"):
         annotations["dev.lorakeet.base-revision"] = commit
-    held = repository.tagged(_tag(target))
-    _refuse_foreign(target, held)
-    if target.versioned and held and RUN_ID in held.annotations:
-        if held.annotations.get(_FILES) != annotations[_FILES]:
-            raise version_differs(target.uri)
-        return held.digest
+    if version := _version(target, repository.tagged(_tag(target)), annotations):
+        return version
 
     layers = []
     groups = layer_groups({name: file.size for name, file in bundle.files.items()})
@@ -93,10 +89,21 @@ def publish(bundle: Bundle, result: Result, target: Publication, tell: Callable[
     pushed = digest_of([canonical(manifest)])
     # The layers took a while, so the tag is read again. A registry with immutable tags refuses even the same manifest.
     held = repository.tagged(_tag(target))
-    _refuse_foreign(target, held)
+    if version := _version(target, held, annotations):
+        return version
     if not held or held.digest != pushed:
         repository.push_manifest(_tag(target), manifest)
     return pushed
+
+
+def _version(target: Publication, held: Tagged | None, annotations: dict[str, str]) -> str | None:
+    """Returns the digest of the version that is there already, if one is. It refuses a tag that may not be moved."""
+    _refuse_foreign(target, held)
+    if not (target.versioned and held and RUN_ID in held.annotations):
+        return None
+    if held.annotations.get(_FILES) != annotations[_FILES]:
+        raise version_differs(target.uri)
+    return held.digest
 
 
 def _push(repository: Repository, media_type: str, blob: Blob) -> Json:
