@@ -11,7 +11,6 @@ spec:
     metadata:
       labels: {app: vllm}
     spec:
-      enableServiceLinks: false  # The Service would set VLLM_PORT, which vLLM reads as a setting.
       securityContext: {runAsNonRoot: true, runAsUser: 2000, runAsGroup: 0, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: server
@@ -41,7 +40,7 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  name: vllm
+  name: vllm-adapters  # A Service named vllm would set VLLM_PORT in the namespace's pods, and vLLM reads that.
 spec:
   selector: {app: vllm}
   ports: [{port: 80, targetPort: http}]

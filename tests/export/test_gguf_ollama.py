@@ -86,6 +86,27 @@ def test_the_check_warns_of_a_template_that_ollama_cannot_follow(project):
     assert "Modelfile's prompt may differ" in project.check(tokenizer={"chatTemplate": numbered}, **GGUF).log
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("added", [["ERR", "ERR_DISK"], ["ERR_DISK", "ERR"]])
+def test_overlapping_tokens_are_warned_of_where_ollama_splits_them_otherwise(project, ollama, added):
+    base = with_tokenizer(project, MODELS["qwen3"][0](), "qwen3")
+    ran = project.run(base=base, tokenizer={"addTokens": added}, **GGUF)
+    ollama.create(gguf_of(ran))
+    tokenizer = AutoTokenizer.from_pretrained(ran.adapter)
+    ids = tokenizer.apply_chat_template(talk("ERR_DISK"), add_generation_prompt=True, return_dict=False)
+    counted = ollama.chat(talk("ERR_DISK"), {"num_predict": 2}, format="json")["prompt_eval_count"]
+    assert (counted != len(ids)) == ("list the longer one first" in ran.log) == (added[0] == "ERR")
+
+
+def test_the_check_warns_of_what_ollamas_own_engine_gets_wrong(project):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 500.0}
+    for kind in ("qwen3", "llama"):
+        log = project.check(
+            base=project.models(kind, rope_parameters=yarn), tokenizer={"addTokens": ["<ö>"]}, **GGUF
+        ).log
+        assert ("yarn scaling otherwise" in log) == ("garbles the added token <ö>" in log) == (kind == "qwen3")
+
+
 @pytest.mark.parametrize("kind", slow_or_long(["gemma3_text", "qwen3"], MODELS))
 def test_each_architecture_gets_the_same_tokens_and_probabilities(project, ollama, kind):
     """Ollama runs Gemma 3 and Qwen 3 in an engine of its own."""

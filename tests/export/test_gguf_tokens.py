@@ -82,7 +82,11 @@ def test_a_sentencepiece_tokenizer_gives_the_same_ids_in_prompts(project, name):
 PLAIN_ROWS = {
     "pair": ({"prompt": "red bird", "completion": "\nsings"}, {}),
     "instruction": ({"instruction": "red bird", "output": "\nsings"}, {}),
-    "text": ({"text": "red bird\nAnswer: sings"}, {"responseMarker": "\nAnswer: "}),
+    "text": ({"text": "red bird\nAnswer: sings"}, {"responseMarker": "\nAnswer: ", "chat": "auto"}),
+    "rendered": (
+        {"text": "<s><|im_start|>user\nred bird<|im_end|>\n<|im_start|>assistant\nsings<|im_end|>"},
+        {"responseMarker": "<|im_start|>assistant\n", "chat": "auto"},
+    ),
 }
 
 
@@ -99,15 +103,18 @@ def test_a_run_without_a_chat_template_is_asked_as_it_was_trained(project, form)
 @pytest.mark.long
 @pytest.mark.parametrize("name", kinds.TEMPLATES)
 def test_a_stock_template_gives_the_same_prompts(project, name):
-    dated = {"chatTemplateArgs": {"date_string": "1 Jan 2025"}} if name == "llama3_2" else {}
-    ran, tokenizer = trained(project, Family(name).tokenizer, tokenizer=dated)
+    ran, tokenizer = trained(project, Family(name).tokenizer)
+    if name == "llama3_2":  # transformers would print today's date.
+        tokenizer.chat_template = "{% set date_string = '01 Jan 2025' %}" + tokenizer.chat_template
     with llama_server(gguf_of(ran)) as server:
         assert_same_prompts(server, tokenizer, [f" A{text}.\n" for text in awkward(2, 10)])
 
 
 def test_the_jobs_template_arguments_outlast_the_servers_own(project):
     template = source_of("qwen3") + "{{ pad_token }}"
-    changes = {"chatTemplateArgs": {"enable_thinking": False}, "padToken": "<pad>"}
+    template = "{{ note + 'caf\\u00e9\\\\x' }}" + template
+    arguments = {"enable_thinking": False, "note": "Bonjour\u00a0! 👩\u200d🚀 '\"\\\n"}
+    changes = {"chatTemplateArgs": arguments, "padToken": "<pad>"}
     ran, tokenizer = trained(project, byte_level(split(QWEN_2), bos=False, template=template), tokenizer=changes)
     assert tokenizer.apply_chat_template(talk("a"), tokenize=False, add_generation_prompt=True).endswith(">\n\n<pad>")
     with llama_server(gguf_of(ran)) as server:
@@ -131,6 +138,17 @@ def test_it_stops_at_each_stop_token_and_prints_added_ones(project):
 
         assert [forced(token) for token in (*names, "</s>", "<|im_end|>", "<stop>")] == [("stop", "")] * 6
         assert forced("<tool>") == ("length", "<tool><tool>")
+
+
+@pytest.mark.long
+def test_each_added_token_that_llama_cpp_takes_for_its_own_is_warned_of(project):
+    added = ["<|file_sep|>", "<reponame>", "<fim_pad>", "<|flush|>", "<|tool_response>", "<PRE>", "<|middle|>", "<a>"]
+    ran, tokenizer = trained(project, byte_level(pre.ByteLevel(False)), tokenizer={"addTokens": added})
+    with llama_server(gguf_of(ran)) as server:
+        for token in added:
+            bias = [[tokenizer.convert_tokens_to_ids(token), 1000]]
+            (choice,) = server.chat(talk("red"), max_tokens=2, logit_bias=bias)["choices"]
+            assert (choice["message"]["content"] != 2 * token) == (f"{token}; spell it" in ran.log), token
 
 
 def test_the_check_warns_where_llama_cpp_would_read_or_stop_otherwise(project):

@@ -19,6 +19,7 @@ from lorakeet_trainer.export.formats.fold import Changes
 from lorakeet_trainer.export.formats.gguf.architecture import architecture_of
 from lorakeet_trainer.export.formats.gguf.card import card
 from lorakeet_trainer.export.formats.gguf.layout import Place, layout_of
+from lorakeet_trainer.export.formats.gguf.ollama_engine import warn_of_ollamas_engine
 from lorakeet_trainer.export.formats.gguf.tokenizer import Usage, describe_tokenizer
 from lorakeet_trainer.export.formats.gguf.writer import write_file
 from lorakeet_trainer.export.formats.merged import trained_base
@@ -61,6 +62,7 @@ def check_gguf(spec: Spec, inputs: Inputs, notify: Callable[[str, str], None], s
     inputs.save_tokenizer({}, folder := scratch / "gguf-tokenizer")
     usage = Usage(vocabulary.size, vocabulary.stop_ids(), spec.tokenizer.add_tokens, spec.datasets[0], None)
     describe_tokenizer(folder, usage, notify)
+    warn_of_ollamas_engine(architecture, usage.added, notify)
 
 
 def _adapts_an_end(spec: Spec, inputs: Inputs, scratch: Path) -> bool:
@@ -135,7 +137,9 @@ def _write(
     changes = Changes(adapter, skeleton, result.training.embedding_rows)
     rows = max(result.training.embedding_rows or 0, skeleton.get_input_embeddings().num_embeddings)
     layout = layout_of(skeleton, architecture, rows, changes.unties)
-    metadata, settings = describe_tokenizer(adapter, _usage(result, adapter, rows), notify)
+    usage = _usage(result, adapter, rows)
+    metadata, settings = describe_tokenizer(adapter, usage, notify)
+    warn_of_ollamas_engine(architecture, usage.added, notify)
 
     path = folder / gguf_name(result.run_id)
     kind = architecture.family.architecture

@@ -1,17 +1,23 @@
 """This module settles the form of a run's prompts, as a template that llama.cpp renders as training did."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
+from jinja2 import Environment
+
 from lorakeet.base import Json
 from lorakeet.data import Dataset
-from lorakeet_trainer.data.chat_template import Templates, apply_template, variables_read
+from lorakeet_trainer.data.chat_template import FIXED_DATE, Templates, apply_template, variables_read
 from lorakeet_trainer.data.errors import BadRow
 
 _SYSTEM_FIRST = r"{% if messages[0]['role'] == 'system' %}{{ messages[0]['content'] + '\n\n' }}{% endif %}"
 _PLAIN = _SYSTEM_FIRST + "{{ messages[-1]['content'] }}"
 _INSTRUCTION = _SYSTEM_FIRST + r"{{ '### Instruction:\n' + messages[-1]['content'] + '\n\n### Response:\n' }}"
 _QUESTION = [{"role": "user", "content": "Why?"}]
+_ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
+_ODD = re.compile(r"""\\[^nrt'"\\]""")
+_NOW = re.compile(r"\bstrftime_now\(\s*('[^'\\]*'|\"[^\"\\]*\")\s*\)")
 
 
 @dataclass(frozen=True)
@@ -41,19 +47,41 @@ class Prompt:
         def amended(source: str) -> str:
             blocks = [f"{{% set {name} = {values[name]} %}}" for name in sorted(variables_read(source) & values.keys())]
             blocks += [f"{{% if true %}}{{{{ {lead!r} }}}}{{% endif %}}"] if lead else []
-            return "\n".join([*blocks, source])  # Jinja removes the line break after a block.
+            return _respelt("\n".join([*blocks, source]))  # Jinja removes the line break after a block.
 
         return {name: amended(source) for name, source in self.templates.items()}
 
 
+def _respelt(source: str) -> str:
+    """Returns a template that has the date of training, and none of the escapes at which llama.cpp refuses to start."""
+    tokens = Environment().lex(source)
+    # The others keep their spelling, since llama.cpp recognizes some templates by their text.
+    changes = {text: _literal(_value_of(text)) for _, kind, text in tokens if kind == "string" and _ODD.search(text)}
+    for old, new in changes.items():
+        source = source.replace(old, new)
+    return _NOW.sub(lambda call: _literal(FIXED_DATE.strftime(_value_of(call[1]))), source)
+
+
+def _value_of(literal: str) -> str:
+    return Environment().compile_expression(literal)()
+
+
+def _literal(text: str) -> str:
+    return f"'{text.translate(_ESCAPES)}'"
+
+
 def prompt_of(templates: Templates, special_tokens: dict[str, str], dataset: Dataset, row_kind: str | None) -> Prompt:
-    """Returns the form of the first data set's prompts. Rows of text or tokens keep the model's template."""
+    """Returns the form of the first data set's prompts. Rows of tokens or unmarked text keep the model's template."""
+    marker = dataset.response_marker if row_kind == "text" else None
     is_plain = row_kind == "plain" or (dataset.chat == "never" and row_kind != "conversation")
     if "default" in templates and not is_plain:
-        return Prompt(templates, special_tokens, is_chat=True)
+        chat = Prompt(templates, special_tokens, is_chat=True)
+        # A marker that the template prints itself shows that the rows were written with that template.
+        if not marker or marker.strip() in (chat.text(_QUESTION) or ""):
+            return chat
     source = _INSTRUCTION if row_kind == "instruction" else _PLAIN
-    if row_kind == "text" and dataset.response_marker:  # A space at its end belongs to the answer's first token.
-        source += f"{{{{ {dataset.response_marker.rstrip(' ')!r} }}}}"
+    if marker:  # A space at its end belongs to the answer's first token.
+        source += f"{{{{ {marker.rstrip(' ')!r} }}}}"
     return Prompt({"default": source}, special_tokens, is_chat=False)
 
 

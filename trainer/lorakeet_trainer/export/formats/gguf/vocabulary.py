@@ -14,6 +14,14 @@ _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _ALWAYS_STOP = {
     *("</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<PAD>", "<REPO>"),
     *(f"<|{name}|>" for name in ("end", "endoftext", "end_of_text", "eot_id", "eom_id", "im_end", "return", "call")),
+    *("<|flush|>", "<|calls|>", "<|tool_response>", "_<EOT>", "<｜end▁of▁sentence｜>", "[PAD]", "<reponame>"),
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<|file_sep|>"),
+}
+# It takes a token with one of these spellings for a mark of infilling, and leaves it out of an answer.
+_NEVER_PRINTED = {"<PRE>", "<SUF>", "<MID>"} | {
+    form.format(part)
+    for part in ("prefix", "suffix", "middle")
+    for form in ("<|fim_{}|>", "<fim-{}>", "<fim_{}>", "<|code_{}|>", "<|{}|>")
 }
 
 
@@ -68,5 +76,7 @@ def stop_metadata(stops: list[int], tokens: list[str], added: list[str], notify:
         raise refusal(cause, "shorten eos_token_id in the model's generation_config.json, or remove `gguf`")
     for token in sorted(_ALWAYS_STOP.intersection(added).difference(tokens[stop] for stop in stops)):
         notify("GgufStopsEarly", f"llama.cpp ends an answer at any {token}; spell it otherwise in tokenizer.addTokens")
+    for token in sorted(_NEVER_PRINTED.intersection(added)):
+        notify("GgufTokensDiffer", f"llama.cpp never prints {token}; spell it otherwise in tokenizer.addTokens")
     roles: Json = {f"{role}_token_id": stop for role, stop in zip(_STOP_ROLES, stops, strict=False)}
     return roles | {"eos_token_ids": stops}  # Ollama's own engine reads this list.
