@@ -6,6 +6,7 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.uris import image_hint
 from lorakeet_trainer.export.formats.adapter import ADAPTER_FILES, adapter_bundle
+from lorakeet_trainer.export.formats.gguf import check_gguf, gguf_bundle, gguf_patterns
 from lorakeet_trainer.export.formats.merged import Merged, merged_bundle, merged_patterns
 from lorakeet_trainer.export.retention import remove_old_runs
 from lorakeet_trainer.export.targets import check_replaceable, check_targets, publish, refuse_run_folder
@@ -22,8 +23,6 @@ __all__ = ["Merged", "check_publishing", "export"]  # `Merged` was released in t
 def check_publishing(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Path, name: str = "*") -> None:
     """Raises a Failure now, before any training, if the job of this name could not be converted or published."""
     if spec.output.gguf_quantization:
-        from lorakeet_trainer.export.formats.gguf import check_gguf, gguf_patterns
-
         check_gguf(spec, inputs, reporter.notify, scratch)
     if not spec.output.publish:
         return
@@ -33,7 +32,7 @@ def check_publishing(spec: Spec, inputs: Inputs, reporter: Reporter, scratch: Pa
     patterns = {
         "adapter": [*tokenizer, *ADAPTER_FILES],
         "merged": [*tokenizer, *merged_patterns(inputs.source.folder)],
-        "gguf": gguf_patterns(name) if spec.output.gguf_quantization else [],
+        "gguf": gguf_patterns(name),
     }
     for target in spec.output.publish:
         if (hint := image_hint(target.uri)) and not Path(target.uri).exists():
@@ -66,8 +65,6 @@ def export(spec: Spec, run_id: str, reporter: Reporter, scratch: Path, namespace
     if spec.output.merges:
         bundles["merged"] = merged_bundle(spec.model, bundles["adapter"], result, adapter, scratch, reporter.activity)
     if kind := spec.output.gguf_quantization:
-        from lorakeet_trainer.export.formats.gguf import gguf_bundle
-
         bundles["gguf"] = gguf_bundle(
             spec.model, kind, bundles["adapter"], result, adapter, scratch, reporter.activity, reporter.notify
         )

@@ -99,15 +99,15 @@ def _undo_late_change(
     with locked(target.uri, target.secret_ref, uuid.uuid4().hex, tell):
         held = holdings(target, scratch)
         record = held.record
+        is_as_recorded = held.is_own(name, thorough=True) if name in record.files else name not in held.sizes
         configs = []
+        doubtful = []
         if name == RECORD:
             present = {other for other in held.sizes.keys() - foreign if not other.startswith((RECORD, LOCK))}
             doubtful = [other for other in sorted(present) if not held.is_own(other, thorough=True)]
-        elif not held.is_own(name, thorough=True) if name in record.files else name in held.sizes:
+        elif not is_as_recorded:
             configs = [config for config in CONFIGS if config in record.files or config == name]
             doubtful = [*configs, name]
-        else:
-            doubtful = []
         if doubtful:
             unsettled = list(dict.fromkeys([*record.unsettled, *doubtful]))
             settled = {other: file for other, file in record.files.items() if other not in unsettled}

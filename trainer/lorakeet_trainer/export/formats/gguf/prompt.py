@@ -63,7 +63,7 @@ def _respelt(source: str) -> str:
 
 
 def _value_of(literal: str) -> str:
-    return Environment().compile_expression(literal)()
+    return str(Environment().compile_expression(literal)())
 
 
 def _literal(text: str) -> str:
