@@ -72,7 +72,7 @@ def publish(folder):
 
     bundle = SimpleNamespace(fetched=fetched, run=SimpleNamespace(run_id="1"))
     update = SimpleNamespace(remove=[], write=["model.safetensors"], after=SimpleNamespace(to_bytes=lambda: b"{}"))
-    target.publish(bundle, BOT, update, folder)
+    target.publish(bundle, BOT, lambda _: update, print, folder)
 
 
 @pytest.fixture
