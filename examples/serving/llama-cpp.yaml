@@ -13,7 +13,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: server
-          image: ghcr.io/ggml-org/llama.cpp:server-b9282
+          image: registry.example.com/ggml-org/llama.cpp:server  # Name the registry that you get llama.cpp's image from.
           args: [--model, /models/gguf/parrot/parrot.gguf, --alias, parrot, --jinja, --host, 0.0.0.0, --port, "8080"]
           ports: [{name: http, containerPort: 8080}]
           readinessProbe: {httpGet: {path: /health, port: http}}
