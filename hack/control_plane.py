@@ -59,10 +59,15 @@ def write_kubeconfig(path: Path, server: str, token: str) -> None:
     path.write_text(json.dumps(config))
 
 
+def make_certificate(folder: Path, subject: str, names: str) -> None:
+    """Writes a self-signed `tls.crt` for these alternative names, and its `tls.key`."""
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={subject}"]
+    request += ["-addext", f"subjectAltName={names}", "-keyout", "tls.key", "-out", "tls.crt"]
+    subprocess.run(request, cwd=folder, check=True, capture_output=True)
+
+
 def write_credentials(folder: Path, address: str, port: int) -> None:
-    names = f"subjectAltName=IP:{address},IP:10.96.0.1,DNS:kubernetes.default.svc"
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=lorakeet", "-addext", names]
-    subprocess.run([*request, "-keyout", "tls.key", "-out", "tls.crt"], cwd=folder, check=True, capture_output=True)
+    make_certificate(folder, "lorakeet", f"IP:{address},IP:10.96.0.1,DNS:kubernetes.default.svc")
     token = secrets.token_hex()
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     write_kubeconfig(folder / "kubeconfig", f"https://{address}:{port}", token)

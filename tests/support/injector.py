@@ -1,8 +1,6 @@
 """An admission webhook that adds a container to every pod, as a service mesh does. It runs as a pod of its own."""
 
-import subprocess
-
-from hack.control_plane import eventually
+from hack.control_plane import eventually, make_certificate
 from tests.support.kube import Refused
 
 IMAGE = "localhost/lorakeet-operator:dev"
@@ -41,9 +39,7 @@ server.serve_forever()
 
 def install(home, target, folder):
     """Starts the webhook in the namespace `home`, and returns once it injects into the pods of `target`."""
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=injector"]
-    request += ["-addext", f"subjectAltName=DNS:injector.{home.namespace}.svc", "-keyout", "tls.key", "-out", "tls.crt"]
-    subprocess.run(request, cwd=folder, check=True, capture_output=True)
+    make_certificate(folder, "injector", f"DNS:injector.{home.namespace}.svc")
     home("create", "secret", "tls", "tls", "--cert", folder / "tls.crt", "--key", folder / "tls.key")
     container = {"name": "server", "image": IMAGE, "command": ["python", "-c", SERVER], "securityContext": CONFINED}
     pod = {

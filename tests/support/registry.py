@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import parse_qs, urlsplit
 
 from hack import tools
-from hack.control_plane import eventually, free_port, running
+from hack.control_plane import eventually, free_port, make_certificate, running
 from tests.support.injector import CONFINED
 from tests.support.servers import web_server
 
@@ -23,12 +23,6 @@ HTPASSWD = f"{USER}:$2b$04$FqpwImBBAy1VDiqi0lCSH.mSMovreaDtbOv6eOqhLjXGcMARCXo/.
 
 def docker_config(host, user=USER, password=PASSWORD):
     return json.dumps({"auths": {host: {"auth": base64.b64encode(f"{user}:{password}".encode()).decode()}}})
-
-
-def make_certificate(folder, names="IP:127.0.0.1"):
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=registry"]
-    request += ["-addext", f"subjectAltName={names}", "-keyout", "tls.key", "-out", "tls.crt"]
-    subprocess.run(request, cwd=folder, check=True, capture_output=True)
 
 
 def configuration(folder, address, auth, data):
@@ -119,7 +113,7 @@ class Registry(ExitStack):
         super().__init__()
         self.folder, self.host, auth = folder, f"127.0.0.1:{free_port()}", None
         if kind != "open":
-            make_certificate(folder)
+            make_certificate(folder, "registry", "IP:127.0.0.1")
             (folder / "htpasswd").write_text(HTPASSWD)
             auth = {"htpasswd": {"realm": "test", "path": f"{folder}/htpasswd"}}
         if kind == "token":
@@ -155,7 +149,7 @@ def install(home, users, folder):
     The namespace `users` gets its credentials and its certificate, in the Secret `registry`.
     """
     name = f"registry.{home.namespace}.svc"
-    make_certificate(folder, f"DNS:{name},IP:127.0.0.1")
+    make_certificate(folder, "registry", f"DNS:{name},IP:127.0.0.1")
     auth = {"htpasswd": {"realm": "test", "path": "/files/htpasswd"}}
     files = {file: (folder / file).read_text() for file in ("tls.crt", "tls.key")} | {"htpasswd": HTPASSWD}
     files["config.json"] = json.dumps(configuration("/files", ":5000", auth, "/data"))

@@ -7,7 +7,7 @@ from lorakeet.recipe import Lora
 from lorakeet_trainer.results.serving_command import vllm_obstacles
 
 
-def unmerged_serving_problem(spec: Spec, lora: Lora, trains_rows: bool, layers: Iterable[str] = ()) -> str | None:
+def unmerged_serving_problem(spec: Spec, lora: Lora, trains_rows: bool, layers: Iterable[str]) -> str | None:
     """Returns a warning if vLLM could not load the adapter, and the spec asks for no merged model."""
     found = " and ".join(vllm_obstacles(lora.rank, trains_rows, bool(lora.modules_to_save), lora.dora, layers))
     if found and not spec.output.merges:

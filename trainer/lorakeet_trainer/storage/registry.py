@@ -3,7 +3,6 @@
 Of a server's answer, only its status and its error codes are ever shown, because it can quote the request.
 """
 
-import hashlib
 import json
 import logging
 import re
@@ -28,6 +27,7 @@ from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet.uris import SecretRef, split_image
 from lorakeet_trainer.storage.registry_login import AUTHORITY_KEY, api_host, login_for, tls_context
+from lorakeet_trainer.storage.store import stream_digest
 from lorakeet_trainer.storage.store_errors import Misconfigured, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -42,10 +42,7 @@ def canonical(document: Json) -> bytes:
 
 
 def digest_of(chunks: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-    return f"sha256:{digest.hexdigest()}"
+    return f"sha256:{stream_digest(chunks)}"
 
 
 @dataclass(frozen=True)
@@ -104,8 +101,9 @@ class Repository(oras.provider.Registry):
         self._authorization: dict[str, str] = {}
         self._has_credentials = False
         self.session.auth = lambda request: request  # Otherwise a .netrc file would replace the credentials.
+        transport = _Transport(tls_context(secret), self._patience)
         for scheme in ("http://", "https://"):
-            self.session.mount(scheme, _Transport(tls_context(secret), self._patience))
+            self.session.mount(scheme, transport)
 
     def check_push(self) -> None:
         """Raises a Failure unless the registry lets an upload begin. It then asks to cancel the upload."""

@@ -3,7 +3,6 @@
 A small JSON file, written last, commits each thing. Nothing without one is read.
 """
 
-import hashlib
 import json
 import logging
 import os
@@ -20,7 +19,14 @@ from lorakeet.errors import Failure, Reason
 from lorakeet.job import RECIPE_FIELDS
 from lorakeet.status import DataCounts, Notice, Progress
 from lorakeet.uris import SecretRef, join_uri
-from lorakeet_trainer.storage.store import SHORT_PATIENCE, Store, StoreUnavailable, file_digest, local_path
+from lorakeet_trainer.storage.store import (
+    SHORT_PATIENCE,
+    Store,
+    StoreUnavailable,
+    file_digest,
+    local_path,
+    stream_digest,
+)
 
 log = logging.getLogger(__name__)
 
@@ -195,10 +201,7 @@ S = TypeVar("S", bound=Stored)
 
 
 def stored_digest(store: Store, path: str) -> str:
-    digest = hashlib.sha256()
-    for chunk in store.chunks(path):
-        digest.update(chunk)
-    return digest.hexdigest()
+    return stream_digest(store.chunks(path))
 
 
 def check_output(uri: str, secret: SecretRef | None, write: bool) -> str | None:

@@ -91,7 +91,7 @@ def gguf_bundle(
     `fetched` is a local copy of the adapter's folder.
     """
     run = adapter.run
-    made_from = digest({name: file.sha256 for name, file in sorted(adapter.files.items()) if name != MODEL_CARD})
+    made_from = digest({name: file.sha256 for name, file in adapter.served_files.items()})
     record = _stored(run)
     if not record or (record.adapter_digest, record.quantization) != (made_from, quantization):
         source = trained_base(model, result, scratch / "model")
