@@ -10,8 +10,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parent.parent
-# torch's version is in hack/install-torch, because its build depends on the machine.
-NOT_PINNED = {"lorakeet", "torch"}
+# The versions of torch and torchvision are in hack/install-torch, because their builds depend on the machine.
+NOT_PINNED = {"lorakeet", "torch", "torchvision"}
 CUDA_PREFIXES = ("nvidia-", "cuda-", "triton")
 
 

@@ -60,6 +60,8 @@ class Columns(SpecModel):
     """For DPO and KTO: the column with the worse answer."""
     desirable: Name | None = None
     """For KTO: the column that says whether the answer is good."""
+    images: Name | None = None
+    """The column with the row's image or images. It alone may be set beside a `template`."""
 
     rules = (
         Rule(
@@ -102,6 +104,13 @@ class Template(SpecModel):
     )
 
 
+class Images(SpecModel):
+    fetch: bool = False
+    """Whether the check downloads the images that rows name by an `http` or `https` URL."""
+    max_pixels: Annotated[Count, Field(ge=1024)] | None = None
+    """Larger images are scaled down to this many pixels, before the model's processor gets them."""
+
+
 class Dataset(SpecModel):
     uri: DataUri
     """A file, folder, glob, Hub data set or `save_to_disk` folder."""
@@ -127,6 +136,8 @@ class Dataset(SpecModel):
     """The passes over this data set in each epoch, after the hold-out. It may be fractional."""
     columns: Columns = Columns()
     """The names of your columns, where they are not recognised."""
+    images: Images = Images()
+    """How the rows' images are read."""
     template: Template | None = None
     """Sandboxed Jinja over a row, which sees each column as a variable."""
     response_marker: Token | None = None
@@ -147,9 +158,9 @@ class Dataset(SpecModel):
     rules = (
         Rule(
             "!has(self.template) || !has(self.columns) || !("
-            + " || ".join(f"has(self.columns.{to_camel(name)})" for name in Columns.model_fields)
+            + " || ".join(f"has(self.columns.{to_camel(name)})" for name in Columns.model_fields if name != "images")
             + ")",
-            lambda d: not (d.template and d.columns.model_fields_set),
+            lambda d: not (d.template and d.columns.model_fields_set - {"images"}),
             "set template or columns, not both",
         ),
         REVISION_NEEDS_HUB,

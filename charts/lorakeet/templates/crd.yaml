@@ -522,6 +522,11 @@ spec:
                           minLength: 1
                           type: string
                           description: 'For KTO: the column that says whether the answer is good.'
+                        images:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The column with the row's image or images. It alone may be set beside a `template`.
                       type: object
                       description: The names of your columns, where they are not recognised.
                       x-kubernetes-preserve-unknown-fields: true
@@ -529,6 +534,21 @@ spec:
                       - rule: '[has(self.prompt) || has(self.completion), has(self.messages), has(self.text), has(self.inputIds)
                           || has(self.labels)].filter(x, x).size() <= 1'
                         message: 'name the columns of one shape: prompt and completion, messages, text, or inputIds and labels'
+                    images:
+                      properties:
+                        fetch:
+                          description: 'Whether the check downloads the images that rows name by an `http` or `https` URL.
+                            Default: false.'
+                          type: boolean
+                        maxPixels:
+                          maximum: 2147483647
+                          minimum: 1024
+                          type: integer
+                          description: Larger images are scaled down to this many pixels, before the model's processor gets
+                            them.
+                      type: object
+                      description: How the rows' images are read.
+                      x-kubernetes-preserve-unknown-fields: true
                     template:
                       properties:
                         system:
@@ -783,6 +803,11 @@ spec:
                               minLength: 1
                               type: string
                               description: 'For KTO: the column that says whether the answer is good.'
+                            images:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with the row's image or images. It alone may be set beside a `template`.
                           type: object
                           description: The names of your columns, where they are not recognised.
                           x-kubernetes-preserve-unknown-fields: true
@@ -791,6 +816,21 @@ spec:
                               || has(self.labels)].filter(x, x).size() <= 1'
                             message: 'name the columns of one shape: prompt and completion, messages, text, or inputIds and
                               labels'
+                        images:
+                          properties:
+                            fetch:
+                              description: 'Whether the check downloads the images that rows name by an `http` or `https`
+                                URL. Default: false.'
+                              type: boolean
+                            maxPixels:
+                              maximum: 2147483647
+                              minimum: 1024
+                              type: integer
+                              description: Larger images are scaled down to this many pixels, before the model's processor
+                                gets them.
+                          type: object
+                          description: How the rows' images are read.
+                          x-kubernetes-preserve-unknown-fields: true
                         template:
                           properties:
                             system:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lorakeet.base import Json
+from lorakeet_trainer.data.images import Image
 
 STAND_IN = "x"  # An encoder finds the prompt by where the answer starts, so there must be one.
 
@@ -18,6 +19,7 @@ class ParsedRow:
     messages: list[Json] = field(default_factory=list)
     tools: list[Json] | None = None
     template_args: Json = field(default_factory=dict)  # The row's `chat_template_kwargs`.
+    images: list[Image] = field(default_factory=list)  # There is one for each `IMAGE` in the messages, in order.
     text: str = ""
     ids: list[int] = field(default_factory=list)
     trained: list[bool] | None = None

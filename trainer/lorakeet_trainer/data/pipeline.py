@@ -5,8 +5,8 @@ import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from lorakeet.data import Dataset
@@ -16,11 +16,8 @@ from lorakeet.uris import without_query
 from lorakeet_trainer.data.encode import Draft, EncodedRow, Encoder, Tokens
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.mixing import copies, hold_out
-from lorakeet_trainer.data.preference_rows import PairReader, VerdictReader
-from lorakeet_trainer.data.prompt_rows import PromptReader, is_named_by_rewards
+from lorakeet_trainer.data.parsing import Parsing
 from lorakeet_trainer.data.questions import Asked, Sample, asked_of
-from lorakeet_trainer.data.rows import raw_rows
-from lorakeet_trainer.data.shapes import RowReader
 from lorakeet_trainer.data.token_rows import unpacked
 from lorakeet_trainer.data.vocabulary import Vocabulary
 
@@ -52,7 +49,6 @@ class Pipeline:
         self.truncated = 0
         self.scored = Sample(spec.scoring.limit) if spec.scoring else None
         self.first_kind: str | None = None
-        self._left_out = 0  # These rows did not pass `where`.
         self._files: set[str] = set()  # These have been read so far.
         self._first: dict[str, str] = {}  # It says where each cause was first met.
 
@@ -105,20 +101,13 @@ class Pipeline:
             raise Failure(Reason.INVALID_DATASET, f"{where}: {error}") from None
         self._skip("invalid", f"{where} ({error})")
 
-    def _reader(self, dataset: Dataset) -> RowReader:
-        spec = self._spec
-        if spec.grpo:
-            return PromptReader(dataset, self._notify, partial(is_named_by_rewards, spec.grpo))
-        return (PairReader if spec.dpo else VerdictReader if spec.kto else RowReader)(dataset, self._notify)
-
     def _rows(self, dataset: Dataset) -> Iterator[EncodedRow]:
         """Yields each usable row."""
-        reader = self._reader(dataset)
+        parsing = Parsing(self._spec, dataset, self._vocabulary.blindness, self._files, self._notify)
         encoder = Encoder(self._vocabulary, dataset, self._notify)
         before = self.skipped.copy()
-        left_out = self._left_out
         usable = False
-        encoded = self._encoded(encoder, self._batches(self._drafts(dataset, reader, encoder)))
+        encoded = self._encoded(encoder, self._batches(self._drafts(dataset, parsing, encoder)))
         for where, draft, tokens in encoded:
             row = EncodedRow(where, draft, encoder, [tokens])
             if draft.row.rejected:
@@ -134,7 +123,7 @@ class Pipeline:
                     self._first.setdefault("truncated", where)
                 yield row._replace(examples=pieces)
         uri = without_query(dataset.uri)
-        left_out = self._left_out - left_out
+        left_out = parsing.left_out
         if dataset.where:
             log.info("%s: `where` leaves out %d rows", uri, left_out)
         if not usable:
@@ -142,7 +131,7 @@ class Pipeline:
             raise Failure(
                 Reason.INVALID_DATASET, f"{uri} has no usable row: {causes}" if causes else f"{uri} has no rows"
             )
-        for field in reader.unseen:
+        for field in parsing.reader.unseen:
             message = f"{uri}: no row has the column {getattr(dataset.columns, field)!r} that `columns` names"
             raise Failure(Reason.INVALID_DATASET, message)
 
@@ -172,40 +161,19 @@ class Pipeline:
                 size = 0
         yield batch
 
-    def _drafts(self, dataset: Dataset, reader: RowReader, encoder: Encoder) -> Iterator[tuple[str, Draft]]:
-        structured = False
-        rows = raw_rows(dataset, self._spec.output, reader.is_header, self._files, self._notify)
-        try:
-            for where, row in itertools.islice(self._kept(rows, reader), dataset.limit):
+    def _drafts(self, dataset: Dataset, parsing: Parsing, encoder: Encoder) -> Iterator[tuple[str, Draft]]:
+        with closing(parsing.rows()) as rows:
+            for where, columns, parsed in rows:
                 try:
-                    if isinstance(row, BadRow):
-                        raise row
-                    parsed = reader.read(row)
-                    # A row with a misspelt key would otherwise be trained on its `text` column, unnoticed.
-                    if parsed.kind == "text" and structured and len(row) > 1:
-                        raise BadRow(f"the rows before have answers, and this one has only {', '.join(map(repr, row))}")
+                    if isinstance(parsed, BadRow):
+                        raise parsed
                     self.first_kind = self.first_kind or ("plain" if parsed.is_plain else parsed.kind)
-                    structured |= parsed.kind != "text"
                     sequences = [parsed, parsed.rejected] if parsed.rejected else unpacked(parsed)
                     if self._spec.method and (parsed.starts or sequences[-1].starts):
                         raise BadRow("the row packs several sequences, and a method needs one; unpack them")
-                    yield from [(where, encoder.draft(sequence, row)) for sequence in sequences]
+                    yield from [(where, encoder.draft(sequence, columns)) for sequence in sequences]
                 except BadRow as error:
                     self._invalid(dataset, where, error)
-        finally:
-            rows.close()
-            reader.report()  # A preview stops early, and still warns of the rows that it has read.
-
-    def _kept(self, rows: Iterator[tuple[str, Any]], reader: RowReader) -> Iterator[tuple[str, Any]]:
-        """Yields the rows that pass `where`. One for which it cannot be evaluated comes as its BadRow."""
-        for where, row in rows:
-            try:
-                if reader.keeps(row):
-                    yield where, row
-                else:
-                    self._left_out += 1
-            except BadRow as error:
-                yield where, error
 
     def _fit(self, dataset: Dataset, where: str, draft: Draft, tokens: Tokens) -> list[Tokens]:
         """Applies `onTooLong` to a row, and returns its examples. It returns none for a row that is skipped."""

@@ -34,6 +34,7 @@ class Vocabulary:
     ) -> None:
         """`read_templates` gives those of `chatTemplateFrom`, or those of a model whose tokenizer has none."""
         self.tokenizer = tokenizer
+        self.blindness: str | None = "the model sees no images"
         self._changes = changes
         self._read_templates = read_templates
         known = len(tokenizer)
