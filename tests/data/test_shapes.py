@@ -169,7 +169,7 @@ GOOD = {"prompt": "red", "completion": "blue"}
         ({"messages": messages(("user", "a"), ("assistant", "b")), "chosen": "c", "rejected": "d"}, "preference data"),
         ({"messages": messages(("narrator", "a"))}, "unknown role 'narrator'"),
         ({"messages": messages(("user", "a"))}, "no assistant turn"),
-        ({"messages": messages(("user", [{"type": "image"}]))}, "type 'image'"),
+        ({"messages": messages(("user", [{"type": "image"}]))}, "sees no images"),
         ({"messages": messages(("user", "a")) * 2001}, "over the limit of 2000"),
         ({"input_ids": [1, 999]}, "token id 999 is outside"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "do not shift"),

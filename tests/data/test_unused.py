@@ -89,9 +89,9 @@ def test_which_columns_count_as_used(project, row, data, named):
         ({"conversations": BAD_TALK, "kto_tag": 0}, "marks this answer as bad"),
         ({"prompt": "red", "completion": "no", "label": False}, "marks this answer as bad"),
         ({"messages": BAD_TALK, "images": ["cat.png"]}, "only text can be trained on"),
-        ({"prompt": "red", "completion": "no", "Audio Path": "a.wav"}, "only text can be trained on"),
+        ({"prompt": "red", "completion": "no", "Audio Path": "a.wav"}, "which is audio"),
         ({"prompt": "<image>red", "completion": "no", "image": "COCO_0001"}, "only text can be trained on"),
-        ({"conversations": BAD_TALK, "video": {"path": "a.mp4"}}, "only text can be trained on"),
+        ({"conversations": BAD_TALK, "video": {"path": "a.mp4"}}, "which is video"),
     ],
 )
 def test_a_row_that_would_teach_the_wrong_thing_is_refused_with_a_filter(project, bad, cause):

@@ -7,6 +7,8 @@ from typing import Any
 from lorakeet.base import Json
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.flags import take_trained
+from lorakeet_trainer.data.image_sources import IMAGE_NAMES, not_trainable, take_source
+from lorakeet_trainer.data.markers import Pieces, Slot, outside_user_turn
 from lorakeet_trainer.data.tools import read_calls
 from lorakeet_trainer.data.unused import Unused
 from lorakeet_trainer.data.values import Keys, as_object, as_text, key_name
@@ -21,11 +23,17 @@ _KINDS = {
 _KIND_OF = {spelling: kind for kind, spellings in _KINDS.items() for spelling in spellings}
 MEDIA = frozenset(
     (
-        *("image", "images", "img", "imageurl", "imageurls", "imagepath", "imagepaths", "imagefile", "pixelvalues"),
+        *IMAGE_NAMES,
         *("video", "videos", "videourl", "videopath", "audio", "audios", "audiourl", "audiopath"),
-        *("inputimage", "inputaudio", "inlinedata", "filedata"),
+        *("pixelvalues", "inputaudio", "inlinedata", "filedata"),
     )
 )
+_IMAGE_PARTS = frozenset((*IMAGE_NAMES, "inlinedata", "filedata"))
+
+
+def medium_of(name: str) -> str | None:
+    """Returns "audio" or "video" where the `key_name` of a column, a key or a part's type says so."""
+    return next((medium for medium in ("audio", "video") if medium in name), None)
 
 
 @dataclass(slots=True)
@@ -37,6 +45,11 @@ class Content:
     calls: list[Json] = field(default_factory=list)
     results: list[Json] = field(default_factory=list)  # Each is a message with the role `tool`.
     trained: bool | None = None  # The parts may all have a flag that says so.
+    pieces: Pieces = field(default_factory=list)  # These are the texts and the images, in order.
+
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(piece, Slot) for piece in self.pieces)
 
 
 def read_content(value: Any, role: str, what: str, unused: Unused) -> Content:
@@ -79,16 +92,24 @@ def _add(content: Content, part: Keys, role: str, what: str, unused: Unused) -> 
     """Adds a part to the content, and takes the keys that it used out of the part."""
     stated = part.take("type")
     spelling = key_name(str(stated)) if stated else next((name for name in _KIND_OF if name in part), "")
-    if media := next((name for name in part.among(MEDIA) if part.take(name)), None):
-        stated = stated if spelling in MEDIA else media
+    if spelling in _IMAGE_PARTS or (not spelling and part.among(_IMAGE_PARTS)):
+        content.pieces.append(_slot(part, role, what, unused))
+        return
+    media = next((name for name in part.among(MEDIA) if part.take(name)), None)
     if media or spelling not in _KIND_OF:
-        found = f"of type {stated!r}" if stated else f"with the keys {', '.join(map(repr, part.rest()))}"
-        raise BadRow(f"{what} has content {found}; only text can be trained on")
+        if medium := medium_of(media or spelling):
+            raise not_trainable(what, medium)
+        if media and spelling in _KIND_OF:
+            raise BadRow(f"{what} has {media!r} inside a part that is only text; give the image a part of its own")
+        found = f"of type {stated or media!r}" if stated or media else f"with the keys {_listed(part)}"
+        raise BadRow(f"{what} has content {found}; only text and images can be trained on")
     kind = _KIND_OF[spelling]
     if kind == "text" and isinstance(part.rest().get("thought"), bool) and part.take("thought"):
         kind = "reasoning"
     if kind == "text":
-        content.text += as_text(part.take("text", "value", "content", "refusal"), f"a text part of {what}")
+        text = as_text(part.take("text", "value", "content", "refusal"), f"a text part of {what}")
+        content.text += text
+        content.pieces.append(text)
     elif kind == "reasoning" and role == "assistant":
         content.reasoning += _reasoning(part.take(spelling, "text", "value"), what, unused)
     elif kind == "reasoning":
@@ -102,10 +123,31 @@ def _add(content: Content, part: Keys, role: str, what: str, unused: Unused) -> 
         content.results.append(_result(Keys(as_object(body, f"a tool result in {what}")), what, unused))
 
 
+def _listed(part: Keys) -> str:
+    return ", ".join(map(repr, part.rest()))
+
+
+def _slot(part: Keys, role: str, what: str, unused: Unused) -> Slot:
+    """Takes an image out of a part. One that holds none stands for an image of the row's column."""
+    source = take_source(part, what, unused)
+    if role != "user":
+        raise outside_user_turn(what)
+    number = part.take("index")
+    return Slot(source, number if isinstance(number, int) and not source else None)
+
+
+def _only_text(parts: list[Any], what: str, unused: Unused) -> str:
+    """Returns the text of the parts inside reasoning or a tool's result."""
+    content = read_content(parts, "user", what, unused)
+    if content.has_images:
+        raise outside_user_turn(f"the reasoning or a tool result in {what}")
+    return content.text
+
+
 def _reasoning(value: Any, what: str, unused: Unused) -> str:
     """Returns a part's reasoning. Bedrock wraps it in objects, and Mistral in a list of text parts."""
     if isinstance(value, list):
-        return read_content(value, "user", what, unused).text
+        return _only_text(value, what, unused)
     if isinstance(value, dict):
         keys = Keys(value)
         text = _reasoning(keys.take("reasoningtext", "text"), what, unused)
@@ -119,7 +161,7 @@ def _result(result: Keys, what: str, unused: Unused) -> Json:
     output = result.take("content")
     if isinstance(output, list) and all(isinstance(block, dict) for block in output):
         blocks = [{"text": _as_json(block["json"])} if block.keys() == {"json"} else block for block in output]
-        text = read_content(blocks, "user", what, unused).text
+        text = _only_text(blocks, what, unused)
     else:
         output = result.take("response") if output is None else output
         text = read_content("" if output is None else output, "tool", what, unused).text

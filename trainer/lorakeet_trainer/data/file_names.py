@@ -22,6 +22,7 @@ EXTENSIONS: dict[str, Format] = {
     ".markdown": "document",
 }
 _COMPRESSION = re.compile(r"\.(gz|bz2|xz|zstd?)$", re.IGNORECASE)
+_IMAGE = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 _HIDDEN = re.compile(r"(^|/)(\.|__|_SUCCESS(/|$))")
 _METADATA = re.compile(
     r"(readme|licen[cs]e|notice)(\.(md|markdown|txt|rst))?|requirements\.txt|dataset_(infos?|dict)\.json"
@@ -37,6 +38,11 @@ def uncompressed(path: str) -> str:
 def format_of(path: str) -> Format | None:
     """Returns the format that a file's name implies, if it implies one."""
     return EXTENSIONS.get(PurePosixPath(uncompressed(path).lower()).suffix)
+
+
+def is_image(path: str) -> bool:
+    """Returns whether a file has the name of an image, which rows may name and which holds no rows."""
+    return bool(_IMAGE.search(path))
 
 
 def base_name(path: str) -> str:

@@ -1,14 +1,14 @@
 """This module defines an image as the trainer holds it: the bytes of its file, which are decoded on each use."""
 
 import hashlib
-import io
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import PIL.Image
-import PIL.ImageOps
+
+from lorakeet_trainer.data.decoding import checked_size, decoded
 
 # In a message's content, this stands where an image goes. Unicode keeps it for such use inside a program.
 IMAGE = "\ufdd0"
@@ -40,9 +40,10 @@ class Image:
     @classmethod
     def of(cls, content: bytes, max_pixels: int | None = None) -> Self:
         """Decodes a file to its end, or raises BadRow."""
-        width, height = _upright(content).size
-        scale = min(1, math.sqrt((max_pixels or math.inf) / (width * height)))
-        size = max(1, int(width * scale)), max(1, int(height * scale))
+        width, height = checked_size(content)
+        most = max_pixels or width * height
+        scale = min(1, math.sqrt(most / (width * height)))
+        size = min(max(1, int(width * scale)), most), min(max(1, int(height * scale)), most)
         return cls(content, hashlib.sha256(content).hexdigest(), size)
 
     @property
@@ -55,8 +56,4 @@ class Image:
 
     def pixels(self) -> PIL.Image.Image:
         """Returns the image in RGB, at its `size`."""
-        return _upright(self.read()).resize(self.size, PIL.Image.Resampling.BICUBIC)
-
-
-def _upright(content: bytes) -> PIL.Image.Image:
-    return PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(content))).convert("RGB")
+        return decoded(self.read(), self.size)

@@ -8,7 +8,15 @@ from typing import IO, Any
 from lorakeet_trainer.data.errors import BadFile, BadRow
 from lorakeet_trainer.data.json_tables import TABLE_START, table_rows
 from lorakeet_trainer.data.left_out import Note
-from lorakeet_trainer.data.values import DECODER, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, check_depth, check_utf8
+from lorakeet_trainer.data.values import (
+    DECODER,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    check_depth,
+    check_utf8,
+    counted_length,
+)
 
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
 _CHUNK = 1 << 16
@@ -46,7 +54,7 @@ def _first_object(cursor: "_Cursor", is_header: Callable[[list[str]], bool]) -> 
     rows = table_rows(value, is_header) if isinstance(value, dict) and not cursor.peek() else None
     if rows is not None:
         for number, row in enumerate(rows, start=1):
-            large = size > MAX_ROW_CHARACTERS and len(str(row)) > MAX_ROW_CHARACTERS
+            large = size > MAX_ROW_CHARACTERS and counted_length(str(row)) > MAX_ROW_CHARACTERS
             yield f"{line}, row {number}", BadRow(TOO_LARGE) if large else row
     elif size > MAX_ROW_CHARACTERS:
         raise BadFile(line, _ROW_TOO_LARGE)
@@ -92,7 +100,7 @@ class _Cursor:
         self._buffer = ""
         self._at = 0
         self.line = 1
-        self.last_size = 0  # The last value had this many characters.
+        self.last_size = 0  # The last value had this many characters, without its images.
 
     def _read_more(self) -> bool:
         rest = self._buffer[self._at :]
@@ -135,11 +143,12 @@ class _Cursor:
         self.peek()
         line = self.line
         value, end = self._decode(too_large, limit)
-        self.last_size = end - self._at
+        text = self._buffer[self._at : end]
+        self.last_size = counted_length(text)
         if self.last_size > limit:
             raise BadFile(line, too_large)
         try:
-            check_depth(value, self._buffer[self._at : end])
+            check_depth(value, text)
         except BadRow as error:
             value = error
         self._move_to(end)
@@ -160,7 +169,7 @@ class _Cursor:
                 if not (cut_short and more):
                     line = self.line + self._buffer.count("\n", self._at, error.pos)
                     raise BadFile(line, f"not valid JSON: {error.msg.removesuffix(' at')} here") from None
-                if len(self._buffer) - self._at > limit:
+                if len(self._buffer) - self._at > limit and counted_length(self._buffer[self._at :]) > limit:
                     raise BadFile(self.line, too_large) from None
             except ValueError:
                 raise BadFile(self.line, "a number has too many digits; put it in quotes") from None

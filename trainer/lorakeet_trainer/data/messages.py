@@ -3,9 +3,11 @@
 from typing import Any
 
 from lorakeet.base import Json
-from lorakeet_trainer.data.content import MEDIA, Content, read_content
+from lorakeet_trainer.data.content import MEDIA, Content, medium_of, read_content
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.flags import take_trained
+from lorakeet_trainer.data.image_sources import Source, not_trainable, sources_in
+from lorakeet_trainer.data.markers import PIECES, filled, outside_user_turn
 from lorakeet_trainer.data.tools import link_calls, read_calls
 from lorakeet_trainer.data.unused import Unused, has_value
 from lorakeet_trainer.data.values import Keys, as_list, as_object, as_text, folded
@@ -106,15 +108,17 @@ def _messages(value: Any, what: str, unused: Unused) -> list[Json]:
     if spelling not in _ROLE_OF:
         raise BadRow(f"{what} has the unknown role {spelling!r}; use system, user, assistant or tool")
     role = _ROLE_OF[spelling]
-    for name in turn.among(MEDIA):
-        if has_value(turn.take(name) or None):
-            raise BadRow(f"{what} has {name!r}; only text can be trained on")
+    images = _own_images(turn, role, what, unused)
     trained = take_trained(turn, role, what, unused)
     content = _content(turn, spelling, what, unused)
-    if content.results and not content.text:
+    if images:
+        content.pieces = filled(content.pieces or [content.text], images, what)
+    if content.results and not (content.text or content.has_images):
         unused.keys(turn.rest(), "a turn of tool results")
         return content.results
     message: Json = {"role": role, "content": content.text}
+    if content.has_images:
+        message[PIECES] = content.pieces
     message |= {key: value for key in ("name", "tool_call_id") if (value := turn.take(key.replace("_", "")))}
     if role == "assistant":
         if content.calls:
@@ -131,6 +135,19 @@ def _messages(value: Any, what: str, unused: Unused) -> list[Json]:
             message["weight"] = 0
     unused.keys(turn.rest(), "an answer" if role == "assistant" else f"a {role} turn")
     return [*content.results, message]
+
+
+def _own_images(turn: Keys, role: str, what: str, unused: Unused) -> list[Source]:
+    """Takes the images that a turn has beside its content, as Ollama writes them."""
+    sources = []
+    for name in turn.among(MEDIA):
+        if has_value(value := turn.take(name) or None):
+            if medium := medium_of(name):
+                raise not_trainable(what, medium)
+            if role != "user":
+                raise outside_user_turn(what)
+            sources += sources_in(value, f"{name!r} in {what}", unused)
+    return sources
 
 
 def _content(turn: Keys, spelling: str, what: str, unused: Unused) -> Content:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lorakeet.base import Json
+from lorakeet_trainer.data.image_sources import Source
 from lorakeet_trainer.data.images import Image
 
 STAND_IN = "x"  # An encoder finds the prompt by where the answer starts, so there must be one.
@@ -28,3 +29,4 @@ class ParsedRow:
     rejected: "ParsedRow | None" = None  # In a pair of answers, this has the worse one.
     desirable: bool | None = None  # For KTO, this says whether the answer is good.
     unanswered: bool = False  # The row is only a prompt, and its last answer is a stand-in.
+    sources: list[Source] = field(default_factory=list)  # These stand for `images` until those are loaded.

@@ -1,6 +1,7 @@
 """This module streams the rows of a local file, each with its line number."""
 
 import bz2
+import csv
 import gzip
 import io
 import itertools
@@ -19,7 +20,14 @@ from lorakeet_trainer.data.json_tables import TABLE_START, table_rows
 from lorakeet_trainer.data.left_out import Note
 from lorakeet_trainer.data.table import HEADER_LINES
 from lorakeet_trainer.data.text_syntax import check_plain
-from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, check_utf8, parse_json
+from lorakeet_trainer.data.values import (
+    MAX_ROW_CHARACTERS,
+    MAX_WITH_IMAGES,
+    TOO_LARGE,
+    check_utf8,
+    counted_length,
+    parse_json,
+)
 
 # A row that cannot be parsed comes as its BadRow, so that reading can go on.
 Rows = Iterator[tuple[int | str, Any]]
@@ -160,7 +168,7 @@ def _lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:
     number = 0
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
-        if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+        if len(line) > MAX_ROW_CHARACTERS and not _fits(line := _with_its_images(line, file)):
             yield number, None
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_ROW_CHARACTERS)
@@ -169,10 +177,24 @@ def _lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:
             yield number, line
 
 
+def _fits(line: str) -> bool:
+    return counted_length(line) <= MAX_ROW_CHARACTERS + line.endswith("\n")
+
+
+def _with_its_images(line: str, file: IO[str]) -> str:
+    """Reads on in a long line, for as long as only images make it so long."""
+    while not line.endswith("\n") and _fits(line) and (more := file.readline(len(line))):
+        line += more
+    return line
+
+
 def _whole_lines(file: IO[str]) -> Iterator[str]:
     for number, line in _lines(file):
         if line is None:
             raise BadFile(number, TOO_LARGE)
+        # The limit is raised only here, so that a quote that is never closed does not take in so much of a file.
+        if len(line) > MAX_ROW_CHARACTERS + 1:
+            csv.field_size_limit(MAX_WITH_IMAGES)
         yield line
 
 

@@ -1,18 +1,14 @@
 """This module refuses rows with a column whose loss would make training teach the wrong thing."""
 
-import re
-
 from lorakeet.base import Json
-from lorakeet_trainer.data.content import MEDIA
+from lorakeet_trainer.data.content import medium_of
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.media_columns import holds_media
 from lorakeet_trainer.data.suggestions import chosen_answers, filter_on
-from lorakeet_trainer.data.unused import has_value
 from lorakeet_trainer.data.values import as_number, key_name
 
 _PREFERENCES = (("chosen", "rejected"), ("preferredoutput", "nonpreferredoutput"))
 _VERDICTS = ("ktotag", "desirable")
-_FILE = re.compile(r"[\[{].*|data:.*|\w+://.*|.*\.[A-Za-z][A-Za-z0-9]{1,3}|\S{100,}", re.DOTALL)
-_PLACEHOLDER = re.compile(r"<(image|img|video|audio)")
 
 
 def _preference_columns(row: Json) -> list[str]:
@@ -32,16 +28,29 @@ def refuse_preferences(row: Json) -> None:
 
 
 def refuse_media(name: str, row: Json) -> None:
-    """Refuses a column with the images, sound or video that a row's answer is about."""
-    value = row[name]
-    if key_name(name) not in MEDIA or not has_value(value) or as_number(value) is not None:
-        return
-    # A text that is no file, address or encoded data may be a caption, or the name of a container image.
-    if not isinstance(value, str) or _FILE.fullmatch(value.strip()) or _PLACEHOLDER.search(str(row)):
-        raise BadRow(
-            f"the row has {name!r}, and only text can be trained on; if the answers do not depend on it, remove it or "
-            f"use a `template`; or leave such rows out by adding to the data set: {filter_on(name, negated=True)}"
-        )
+    """Refuses a column with sound, video or other media that a row's answer is about, and that is not read."""
+    if holds_media(name, row):
+        medium = medium_of(key_name(name))
+        cause = f"which is {medium}, and only text and images" if medium else "and only text and image files"
+        raise BadRow(f"the row has {name!r}, {cause} can be trained on; {_without(name)}")
+
+
+def unseen_images(blindness: str, column: str | None, is_named: bool = False) -> BadRow:
+    """Returns the error for images that the model cannot see. They are in a column, or else in the turns."""
+    fix = "remove the images from the turns"
+    if column:
+        fix = "remove `columns.images`" if is_named else _without(column)
+    return BadRow(
+        f"the row has {repr(column) if column else 'an image'}, and {blindness}, so only text can be trained on; "
+        f"choose a model that sees images; or {fix}"
+    )
+
+
+def _without(name: str) -> str:
+    return (
+        "if the answers do not depend on it, remove it or use a `template`; "
+        f"or leave such rows out by adding to the data set: {filter_on(name, negated=True)}"
+    )
 
 
 def marks_bad_answer(name: str, value: object) -> bool:

@@ -105,12 +105,13 @@ class RowJinja:
 class RowTemplate:
     """A row template holds the compiled parts of a `template`, and the names of the columns that they use."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, has_images: bool = False) -> None:
         self._parts = {part: RowJinja(source, f"template.{part}") for part, source in template.dump().items()}
         self.columns = {column for jinja in self._parts.values() for column in jinja.columns}
         for part, jinja in self._parts.items():
             # One system prompt for all rows is usual. One prompt or answer for all is a slip, such as {question}.
-            if not jinja.variables and part != "system":
+            # Beside images, one prompt is usual too.
+            if not jinja.variables and part != "system" and not (has_images and part == "prompt"):
                 message = f"template.{part} uses no column, so all rows would be alike; write columns as {{{{ name }}}}"
                 raise Failure(Reason.INVALID_SPEC, message)
 

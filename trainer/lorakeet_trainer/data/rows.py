@@ -22,8 +22,12 @@ def raw_rows(
     is_header: Callable[[list[str]], bool],
     opened: set[str],
     notify: Callable[[str, str], None],
+    on_file: Callable[[DataFile], None] = lambda _: None,
 ) -> Generator[tuple[str, Any]]:
-    """Yields each row of a data set as its file has it, with its file and line. It adds the files to `opened`."""
+    """Yields each row of a data set as its file has it, with its file and line.
+
+    Before a file's rows, it adds the file to `opened` and calls `on_file`.
+    """
     with tempfile.TemporaryDirectory() as listing:
         files = data_files(dataset, output, Path(listing), notify)
     noted: dict[str, list[str]] = defaultdict(list)
@@ -31,6 +35,7 @@ def raw_rows(
         for file in files:
             part = file.dataset.json_key or file.dataset.sheet
             opened.add(f"{file.name} ({part})" if part else file.name)
+            on_file(file)
             yield from _file_rows(file, is_header, noted)
     finally:
         for reason, names in noted.items():

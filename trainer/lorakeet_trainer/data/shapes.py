@@ -1,6 +1,6 @@
 """This module recognises the shape of a row, and accounts for each of its columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +9,9 @@ from lorakeet.data import Dataset
 from lorakeet.uris import without_query
 from lorakeet_trainer.data import refusals, suggestions
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.image_sources import Source, sources_in
+from lorakeet_trainer.data.markers import has_parts, placed
+from lorakeet_trainer.data.media_columns import image_columns
 from lorakeet_trainer.data.messages import as_turns
 from lorakeet_trainer.data.parsed_row import ParsedRow
 from lorakeet_trainer.data.row_filter import RowFilter
@@ -42,26 +45,29 @@ _FIELDS = (
     *(field for fields in _SHAPES.values() for field in fields),
     *("system", "tools", "input", "history", "chat_template_kwargs"),
     *TOKEN_FIELDS,
-    *("chosen", "rejected", "desirable"),
+    *("chosen", "rejected", "desirable", "images"),
 )
-_OPTIONAL = ("system", "tools")
+_OPTIONAL = ("system", "tools", "images")
 
 
 class RowReader:
     """A reader parses the rows of one data set, by its `columns`, its `template` or the usual column names."""
 
     refuses_bad_answers = True
+    blindness: str | None = None  # Where the model takes no images, this says why, and rows with any are refused.
 
     def __init__(self, dataset: Dataset, notify: Callable[[str, str], None]) -> None:
         self._uri = without_query(dataset.uri)
         self._notify = notify
-        self._template = RowTemplate(dataset.template) if dataset.template else None
+        self._template = RowTemplate(dataset.template, bool(dataset.columns.images)) if dataset.template else None
         self._filter = RowFilter(dataset.where) if dataset.where else None
         self._named: dict[str, str] = dataset.columns.model_dump(exclude_none=True)
         self._named_shape = next((shape for shape, fields in _SHAPES.items() if self._named.keys() & fields), None)
         self.unseen = set(self._named)  # No row so far has had the columns that are named for these fields.
         self._used: dict[str, str] = {}  # It has the column of each field that any row was read from.
         self._sample: Json = {}  # It has a value of each of those columns.
+        self.image_column: str | None = None  # The last row with a column of images had them in this one.
+        self._unread_images: str | None = None  # This column seems to hold images, and is not read.
         self._unused = Unused()
         self._recognise = lru_cache(maxsize=64)(self._recognise_afresh)
 
@@ -94,16 +100,38 @@ class RowReader:
         """Returns whether `where` keeps the row, or raises BadRow. What is not a row is kept, for `read` to refuse."""
         return not self._filter or not isinstance(row, dict) or self._filter.keeps(row)
 
-    def read(self, row: Any) -> ParsedRow:
-        """Parses one row, or raises BadRow with what to change."""
+    def read(self, row: Any, added: Sequence[Source] = ()) -> ParsedRow:
+        """Parses one row, or raises BadRow with what to change. The `added` images come after the row's own."""
         if not isinstance(row, dict):
             raise BadRow('the row is not an object; write rows such as {"prompt": "...", "completion": "..."}')
         self._unused.repeats(row, "a row")
-        if not self._template:
-            return self._by_columns(row)
-        parsed = self._by_template(row, self._template.render(row))
-        self._account(row, [name for name in row if not self._template.reads(name)], parsed, {})
-        return parsed
+        if self._template:
+            parsed = self._by_template(row, self._template.render(row))
+            self._account(row, [name for name in row if not self._template.reads(name)], parsed, {})
+        else:
+            parsed = self._by_columns(row)
+        if not (parsed.sources or added or has_parts(parsed)):
+            return parsed
+        if self.blindness:
+            raise refusals.unseen_images(self.blindness, None)
+        return placed(parsed, added)
+
+    def take_images(self, row: Json, others: list[str], parsed: ParsedRow) -> list[str]:
+        """Gives the parsed row the images of its column, and returns the `others` without that column."""
+        if is_named := "images" in self._named:
+            column = self._recognise(tuple(row))[1].get("images")
+            self.unseen -= {"images"} if column else set()
+        elif not (column := next(iter(image_columns(row, others)), None)):
+            return others
+        elif self._template or parsed.kind == "text":
+            self._unread_images = column
+            return others
+        if column and has_value(row[column]):
+            if self.blindness:
+                raise refusals.unseen_images(self.blindness, column, is_named)
+            parsed.sources = sources_in(row[column], repr(column), self._unused)
+            self.image_column = column
+        return [name for name in others if name != column]
 
     def _by_template(self, row: Json, parts: dict[str, str]) -> ParsedRow:
         fields = Fields(parts, {part: part for part in parts}, self._unused, literal=True)
@@ -163,10 +191,11 @@ class RowReader:
         # The user has said what the answer is, so a `label` beside it may well be a class.
         trust_label = folded(self._named.get("completion", "completion")) == "completion"
         trust_label &= not self._template or self._template.reads("completion")
-        for name in others:
+        for name in self.take_images(row, others, parsed):
             if not has_value(row[name]):
                 continue
-            if parsed.kind != "text" and not self._template:
+            # A second column of images is often the first one's paths or addresses, so it is only named as unused.
+            if parsed.kind != "text" and not self._template and not image_columns(row, [name]):
                 refusals.refuse_media(name, row)
             if self._is_read_elsewhere(name):
                 continue
@@ -207,6 +236,12 @@ class RowReader:
         if template := self.suggested_template():
             instead = "in place of `columns`" if self._named else "in the data set"
             self._unused.fix = f"to add to the prompt, set {instead}: {suggestions.setting('template', template)}"
+            if self.image_column:  # Beside a template, images are read only from a column that is named.
+                self._unused.fix += f", {suggestions.setting('columns', {'images': self.image_column})}"
+        if self._unread_images in self._unused.columns and self._unread_images and not self.blindness:
+            needs = "" if self._template else " and a `template` with a prompt and a completion"
+            images = f"to train on the images in {self._unread_images[:60]!r}, set `columns.images`{needs}"
+            self._unused.fix = f"{images}; {self._unused.fix}"
         self._unused.report(self._uri, self._notify)
 
 

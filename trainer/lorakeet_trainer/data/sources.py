@@ -1,13 +1,14 @@
 """This module finds the files that a data set's URI stands for, and brings them here one at a time."""
 
 import json
+import posixpath
 import re
 import shutil
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -16,7 +17,8 @@ from lorakeet.data import Dataset, Format
 from lorakeet.errors import Failure, Reason
 from lorakeet.output import Output
 from lorakeet.uris import join_uri, split_uri, without_query
-from lorakeet_trainer.data.file_names import EXTENSIONS, format_of, is_hidden, is_metadata, matches
+from lorakeet_trainer.data.file_names import EXTENSIONS, format_of, is_hidden, is_image, is_metadata, matches
+from lorakeet_trainer.data.image_places import ReadImage, read_in_bucket, read_local, read_on_hub, read_on_web
 from lorakeet_trainer.data.layout import Choice, choose_by_glob, choose_files
 from lorakeet_trainer.data.left_out import mention, warn
 from lorakeet_trainer.data.own_files import output_folders, own_files
@@ -33,6 +35,7 @@ class DataFile:
     format: Format
     dataset: Dataset  # This includes what the data set's card says about reading it.
     fetch: Callable[[Path], Path]  # It takes a scratch folder, and returns a local file.
+    read_image: ReadImage  # It reads an image that one of the file's rows names.
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class _Folder:
     is_file: Callable[[str], bool]
     list: Callable[[], list[str]]
     fetch: Callable[[str, Path], Path]
+    read_image: Callable[[str, str], bytes | None]  # It takes a folder in this one, and a path from there or a URI.
     local: Path | None = None
 
 
@@ -63,6 +67,8 @@ def data_files(dataset: Dataset, output: Output, scratch: Path, notify: Callable
     found = folder.list()
     if not found and not folder.inside:
         raise _invalid(f"there is no file or folder at {shown}; check the path and its letter case")
+    mention(shown, "images, which are read where a row names them", list(filter(is_image, found)))
+    found = [path for path in found if not is_image(path)]
     outputs = output_folders(folder.uri, output)
     own = own_files(found, read) | {f"{prefix}latest.json" for prefix in outputs if prefix}.intersection(found)
     mention(shown, "files that Lorakeet wrote, which are not data", sorted(own))
@@ -131,7 +137,8 @@ def _data_file(dataset: Dataset, folder: _Folder, path: str) -> DataFile:
         raise _invalid(f"{name}: `jsonKey` is for JSON files, and this is read as {form}; set `format: json`")
     if dataset.sheet and form != "xlsx":
         raise _invalid(f"{name}: `sheet` is for Excel workbooks, and this is read as {form}; remove it")
-    return DataFile(name, path, form, dataset, partial(_fetch, folder, path))
+    read_image = partial(folder.read_image, posixpath.dirname(path))
+    return DataFile(name, path, form, dataset, partial(_fetch, folder, path), read_image)
 
 
 def _fetch(folder: _Folder, path: str, scratch: Path) -> Path:
@@ -164,7 +171,16 @@ def _store(dataset: Dataset) -> _Folder:
     else:
         folder, inside = (dataset.uri, "") if local and local.is_dir() else _split_glob(dataset.uri)
     store = opened(folder or ".")
-    return _Folder(store.uri, inside, lambda _: exact, store.names, store.fetch, store.local)
+    scheme, name, prefix = split_uri(store.uri)
+    bucket = cache(lambda: opened(f"{scheme}://{name}"))
+    root = store.local and store.local.resolve()
+
+    def read_image(below: str, location: str) -> bytes | None:
+        if root:
+            return read_local(root, below, location)
+        return read_in_bucket(bucket(), posixpath.join(prefix, below), location)
+
+    return _Folder(store.uri, inside, lambda _: exact, store.names, store.fetch, read_image, store.local)
 
 
 def _hub(dataset: Dataset) -> _Folder:
@@ -178,8 +194,13 @@ def _hub(dataset: Dataset) -> _Folder:
     def fetch(name: str, scratch: Path) -> Path:
         return data.fetch(prefix + name, scratch)
 
+    files = frozenset(data.files)
+
+    def read_image(below: str, location: str) -> bytes | None:
+        return read_on_hub(data, repo, files, prefix + below, location)
+
     below = [file.removeprefix(prefix) for file in data.files if file.startswith(prefix)]
-    return _Folder(f"hf://{repo}/{prefix}", inside, below.__contains__, lambda: below, fetch)
+    return _Folder(f"hf://{repo}/{prefix}", inside, below.__contains__, lambda: below, fetch, read_image)
 
 
 def _web(dataset: Dataset) -> _Folder:
@@ -208,6 +229,9 @@ def _web(dataset: Dataset) -> _Folder:
             raise StoreUnavailable(f"cannot download {shown}: {error}") from None
         return target
 
+    def read_image(_: str, location: str) -> bytes | None:
+        return read_on_web(dataset.uri, location)
+
     address = urlsplit(dataset.uri)
     folder, _, name = address.path.rpartition("/")
-    return _Folder(f"https://{address.netloc}{folder}", name or "?", lambda _: True, list, fetch)
+    return _Folder(f"https://{address.netloc}{folder}", name or "?", lambda _: True, list, fetch, read_image)

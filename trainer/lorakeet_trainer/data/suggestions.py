@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from lorakeet.base import Json
+from lorakeet_trainer.data.media_columns import without_images
 from lorakeet_trainer.data.messages import as_turns, role_of
 from lorakeet_trainer.data.unused import has_value, is_metadata
 from lorakeet_trainer.data.values import folded
@@ -73,6 +74,7 @@ def _has_answer(value: Any) -> bool:
 
 def guess_columns(row: Json) -> dict[str, str]:
     """Returns the likeliest `columns` for a row. It returns nothing where the text is nested."""
+    row = without_images(row)
     blank_answer = _first([name for name, value in row.items() if not has_value(value)], _ANSWERS)
     row = {
         name: value
@@ -181,6 +183,7 @@ def listed(row: Json) -> str:
 def unrecognised(row: Json) -> str:
     """Returns the error for a row of no known shape."""
     start = f"unrecognised row with {listed(row)}"
+    row = without_images(row)
     guess = guess_columns(row)
     if "messages" in guess and not _has_answer(row[guess["messages"]]):
         return f"{start}; {guess['messages'][:60]!r} has no assistant turn, so add the answers to it"
@@ -209,6 +212,7 @@ def chosen_answers(row: Json, chosen: str, rejected: str) -> str | None:
     turns = as_turns(answer)
     if turns and role_of(turns[0]) != "assistant":
         return setting("columns", {"messages": chosen})
+    row = without_images(row)
     others = {name: value for name, value in row.items() if name not in (chosen, rejected) and has_value(value)}
     talks = [name for name, value in others.items() if as_turns(value) and folded(name) != "history"]
     texts = [name for name in _texts(others) if not is_metadata(name) and folded(name) not in _BESIDE_A_PAIR]

@@ -10,10 +10,22 @@ from lorakeet.base import Json
 from lorakeet_trainer.data.errors import BadFile, BadRow
 
 MAX_ROW_CHARACTERS = 8 << 20
+MAX_WITH_IMAGES = 96 << 20  # Images in base64 count only towards this limit, which has room for the largest file.
 MAX_DEPTH = 64
-TOO_LARGE = "the row is over the limit of 8 Mi characters; split it into several rows"
+TOO_LARGE = "the row is over the limit of 8 Mi characters, or 96 Mi with images in it; split it into several rows"
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; flatten it"
 _DECIMAL = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?")
+# This is a data URL, or base64 that starts as PNG, JPEG, GIF, WebP or TIFF does. JSON may escape each slash.
+_ENCODED_IMAGE = re.compile(
+    r"(?:data:image\\?/[\w.+-]{1,20};base64,|iVBORw0KGgo|/9j\\?/|R0lGOD|UklGR|SUkqA|TU0AK)[A-Za-z0-9+/=\\]{1000,}+"
+)
+
+
+def counted_length(text: str) -> int:
+    """Returns the length of a row's text, or of its start, as it counts towards MAX_ROW_CHARACTERS."""
+    if not MAX_ROW_CHARACTERS < len(text) <= MAX_WITH_IMAGES:
+        return len(text)
+    return len(text) - sum(found.end() - found.start() for found in _ENCODED_IMAGE.finditer(text))
 
 
 class TypedFloat(float):

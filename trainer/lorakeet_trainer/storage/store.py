@@ -159,6 +159,19 @@ class Store:
             except _NOT_FOUND:
                 return None
 
+    def read_start(self, path: str, length: int) -> bytes | None:
+        """Returns up to `length` bytes of a file, which may be shorter or empty, or None if there is no such file."""
+        content = bytearray()
+        with self._explained(path):
+            try:
+                for chunk in download(self._store, self._key(path), {}):
+                    content += chunk
+                    if len(content) >= length:
+                        break
+            except _NOT_FOUND:
+                return None
+        return bytes(content[:length])
+
     def read_range(self, path: str, start: int, length: int) -> bytes:
         with self._explained(path):
             return self._content(path, {"range": (start, start + length)})
