@@ -109,6 +109,12 @@ class Footprint(Model):
     """The largest number of targets in an example."""
     sampling_cache: Size = 0
     """The keys and values of the longest answer that GRPO samples, with its prompt."""
+    image_work: Size | None = None
+    """What the vision tower takes for a moment, for the largest image. These three are unset without images."""
+    image_activations: Size | None = None
+    """What the tower keeps of one token of an image for the backward pass, with the image's features."""
+    image_disk: Size | None = None
+    """The images' files, and the features that are kept of them."""
 
     def block_sizes(self) -> list[int]:
         """Returns the frozen weights of each block, taken to be alike where they are not listed."""
@@ -232,9 +238,14 @@ def activations(
     # A tiled head holds its input for each target, and the gradient of that.
     at_loss = min(targets, most_logits) * footprint.logit_copies * footprint.logits
     at_loss += 2 * targets * footprint.block_input * (targets > most_logits)
+    in_block = tokens * (gradients + whole * (recomputed == len(blocks))) if blocks else 0
+    if head and footprint.image_work:
+        # The tower runs before the blocks have kept anything, and its backward pass after they have let go of it.
+        in_block = max(in_block, footprint.image_work - tokens * kept)
+        kept += footprint.image_activations or 0
     return Activations(
         kept=tokens * kept,
-        in_block=tokens * (gradients + whole * (recomputed == len(blocks))) if blocks else 0,
+        in_block=in_block,
         at_loss=at_loss if head else 0,
         scores=tokens * scores if blocks else 0,
     )

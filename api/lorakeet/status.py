@@ -49,6 +49,8 @@ class DataCounts(Model):
     """Rows that were left out, evaluation rows included."""
     eval_examples: Tally | None = None
     """The number of evaluation examples."""
+    images: Tally | None = None
+    """The number of different images, those of evaluation rows included."""
 
 
 class Progress(Model):

@@ -12,7 +12,7 @@ from typing import IO
 from lorakeet import Failure, FineTuneJob, Reason
 from lorakeet.base import Json
 from lorakeet_cli.changes import changes_since
-from lorakeet_trainer.conversation import Conversation, Question, find_run, read_question
+from lorakeet_trainer.conversation import Conversation, Question, find_run, read_images, read_question
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.values import parse_json
 from lorakeet_trainer.process.redaction import printable
@@ -28,7 +28,8 @@ def chat(job: FineTuneJob, arguments: Namespace, out: IO[str]) -> int:
         raise Failure(Reason.INVALID_DATASET, "--prompt is empty; give a text, or leave it out to read standard input")
     row = None if arguments.row is None else _parse_row(arguments.row)
     run, result = find_run(job, arguments.run)
-    question = None if row is None else read_question(result, row, arguments.system, "--row")
+    images = read_images(result, arguments.image)
+    question = None if row is None else read_question(result, row, arguments.system, "--row", images)
     typing = sys.stdin.isatty() and not arguments.prompt
     print(f"Loading {run.run_id}", file=sys.stderr)
     if changes := changes_since(result, job.spec):
@@ -39,7 +40,7 @@ def chat(job: FineTuneJob, arguments: Namespace, out: IO[str]) -> int:
         cause = f"the answers come from {run.run_id}, and {arguments.file}{flags} now describes another run"
         log.warning("warning: %s: %s%s", cause, ", ".join(changes), fix)
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
-        conversation = Conversation(job, run, result, arguments.system, Path(scratch))
+        conversation = Conversation(job, run, result, arguments.system, Path(scratch), images)
         if not question and (form := conversation.prompt_template):
             fix = f"write your prompts in that form, or have it filled in with {_ROW_EXAMPLE}"
             print(f"It was trained with the template {form!r}; {fix}.", file=sys.stderr)

@@ -78,6 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     asked = chat.add_mutually_exclusive_group()
     asked.add_argument("-p", "--prompt", metavar="TEXT", help="answer this and end (default: read standard input)")
     asked.add_argument("--row", metavar="JSON", help="read this object as a row of the data, answer it and end")
+    chat.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="show this with the first prompt; may be repeated"
+    )
     chat.add_argument("--base", action="store_true", help="show the base model's answer too")
     chat.add_argument("--system", metavar="TEXT", help="a system prompt")
     chat.add_argument("--run", metavar="ID", help="another run in the job's output")

@@ -7,6 +7,11 @@ from lorakeet_trainer.process.redaction import printable
 
 def as_json(example: Preview) -> Json:
     own: Json = {"input_ids": example.input_ids, "labels": example.labels}
+    if example.images:
+        own["images"] = [
+            {"start": start, "end": end, "width": image.size[0], "height": image.size[1], "sha256": image.digest}
+            for image, start, end in example.images
+        ]
     if example.rejected:
         return {"chosen": own, "rejected": as_json(example.rejected)}
     others = {"desirable": example.desirable, "expected": example.expected}

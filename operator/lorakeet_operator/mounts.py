@@ -71,7 +71,7 @@ def scratch_bytes(spec: Spec, footprint: Footprint | None, cache_claim: str) -> 
         return 0
     scheme = split_uri(spec.model.uri)[0]
     elsewhere = cache_claim or scheme in ("", "pvc") or (scheme == "hf" and _has_own_hub_cache(spec))
-    return (0 if elsewhere else footprint.download) + int(disk_bytes(spec, footprint))
+    return (0 if elsewhere else footprint.download) + int(disk_bytes(spec, footprint)) + (footprint.image_disk or 0)
 
 
 def _claim_name(volume: Json) -> str | None:

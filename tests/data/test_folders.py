@@ -13,6 +13,7 @@ import pytest
 
 from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.data.encode import Tokens
+from lorakeet_trainer.data.image_pack import ImagePack
 from lorakeet_trainer.data.token_files import TokenWriter
 from lorakeet_trainer.storage.store import Store
 from tests.support.hub import hub
@@ -269,7 +270,7 @@ def files_of_at_most(size):
 
 @pytest.mark.parametrize("tokens", [300, 30_000])
 def test_tokens_that_do_not_fit_on_the_scratch_disk(tmp_path, tokens):
-    writer = TokenWriter(tmp_path, "train")
+    writer = TokenWriter(tmp_path, "train", ImagePack(tmp_path))
     writer.add(Tokens([1] * tokens, bytearray([1]) * tokens))
     with pytest.raises(Failure, match=r"scratch disk is full.*TMPDIR"), files_of_at_most(4 * tokens - 4):
         writer.flush()

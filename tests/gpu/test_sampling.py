@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from lorakeet_trainer.data.sequence import as_prompt
 from lorakeet_trainer.model import sampling
 from lorakeet_trainer.model.generation import Sampling
 from tests.support.marks import long
@@ -26,7 +27,7 @@ def short_recordings(monkeypatch):
 
 
 def sampled(loaded, stops=STOPS):
-    found = loaded.policy.generate(PROMPTS, loaded.adapter, Sampling(stops, 12, seeds=SEEDS))
+    found = loaded.policy.generate(list(map(as_prompt, PROMPTS)), loaded.adapter, Sampling(stops, 12, seeds=SEEDS))
     return [sequence.targets.tolist() for sequence in found]
 
 

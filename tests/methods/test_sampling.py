@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorakeet_trainer.data.sequence import answered
+from lorakeet_trainer.data.sequence import answered, as_prompt
 from lorakeet_trainer.model.draws import Draws
 from lorakeet_trainer.model.generation import Sampling
 from lorakeet_trainer.model.layers.shared_prompts import shared_places
@@ -33,7 +33,7 @@ def test_a_batch_of_samples_is_what_each_seed_gives_alone(project, kind):
     lengths = (13, 3, 8) if loaded.policy.samples_packed or loaded.policy.abilities.ignores_padding else (8, 8, 8)
     prompts = [prompt for prompt in prompts_of(*lengths) for _ in range(3)]
     seeds = [[7, number] for number in range(len(prompts))]
-    found = loaded.policy.generate(prompts, loaded.adapter, Sampling(STOPS, 12, seeds=seeds))
+    found = loaded.policy.generate(list(map(as_prompt, prompts)), loaded.adapter, Sampling(STOPS, 12, seeds=seeds))
     plain = plain_peft(spec["base"], loaded.adapter).eval()
     expected = [plain_sample(plain, prompt, seed, 0.6, 12) for prompt, seed in zip(prompts, seeds, strict=True)]
     assert [sequence.targets.tolist() for sequence in found] == expected
@@ -45,7 +45,9 @@ def test_sampling_computes_each_prompt_once_and_no_answer_past_its_end_or_the_lo
     counts = tokens_computed(loaded.policy)
     prompts = [prompt for prompt in prompts_of(20, 5) for _ in range(4)]
     sampling = Sampling(STOPS, 12, seeds=[[number] for number in range(8)], max_length=23)
-    lengths = [len(one.targets) for one in loaded.policy.generate(prompts, loaded.adapter, sampling)]
+    lengths = [
+        len(one.targets) for one in loaded.policy.generate(list(map(as_prompt, prompts)), loaded.adapter, sampling)
+    ]
     assert max(lengths[:4]) == 3 < max(lengths[4:])
     assert counts == [25, *(sum(length > step for length in lengths) for step in range(1, max(lengths)))]
 

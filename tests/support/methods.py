@@ -87,7 +87,7 @@ def record_samples(monkeypatch):
     def recording(generator, prompts, adapter, seeds=None):
         found = answers(generator, prompts, adapter, seeds)
         if seeds and seeds[0][1]:
-            steps.append((prompts, found))
+            steps.append(([prompt.ids.tolist() for prompt in prompts], found))
         return found
 
     monkeypatch.setattr(Generator, "answers", recording)

@@ -146,12 +146,12 @@ def with_own_code(model, folder, code):
 
 class Models:
     def __init__(self, root):
-        self._root, self._made = root, {}
+        self.root, self._made = root, {}
 
     def __call__(self, kind="llama", chat=True, stops_at_turn_end=True, **changes):
         key = json.dumps([kind, chat, stops_at_turn_end, changes])
         if key not in self._made:
-            folder = self._made[key] = self._root / f"{kind}-{len(self._made)}"
+            folder = self._made[key] = self.root / f"{kind}-{len(self._made)}"
             tokenizer, config = make_tokenizer(CHATML if chat else None), make_config(kind, **changes)
             torch.manual_seed(0)
             model = auto_class(config).from_config(config)

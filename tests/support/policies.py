@@ -10,6 +10,7 @@ from lorakeet import Status, load_manifest
 from lorakeet_cli.paths import with_absolute_paths
 from lorakeet_trainer.compat import peft
 from lorakeet_trainer.data.sequence import Sequence
+from lorakeet_trainer.data.token_files import TokenFile
 from lorakeet_trainer.local import check_job
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
@@ -27,9 +28,9 @@ def load(project, **spec):
     config = open_run(job.spec, run, torch.float32, world, reporter, project.folder, project.folder)
     fit = fit_run(config, world)
     policy, adapter = load_model(config, fit, world, reporter, project.folder)
-    return SimpleNamespace(
-        policy=policy, adapter=disturbed(adapter), fit=fit, engine=Engine(policy, fit, world, reporter)
-    )
+    tokens = TokenFile(run.store.local / "tokens", "train", job.spec)
+    engine = Engine(policy, fit, world, reporter)
+    return SimpleNamespace(policy=policy, adapter=disturbed(adapter), fit=fit, engine=engine, tokens=tokens)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from lorakeet.memory import MicroBatching
 from lorakeet.recipe import Lora
-from lorakeet_trainer.data.sequence import Example
+from lorakeet_trainer.data.sequence import Example, as_prompt
 from lorakeet_trainer.model.generation import Sampling
 from tests.support.models import load_plain
 from tests.support.policies import assert_same_gradients, disturbed, load, plain_logprobs, plain_peft, sequences
@@ -88,7 +88,7 @@ def test_batched_answers_are_those_of_plain_generate(project, kind):
             return model.generate(input_ids=torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
 
         stop = plain(prompts[0], 1)[3]
-        answers = loaded.policy.generate(prompts, adapter, Sampling([stop], 8))
+        answers = loaded.policy.generate(list(map(as_prompt, prompts)), adapter, Sampling([stop], 8))
         assert [answer.targets.tolist() for answer in answers] == [plain(prompt, stop) for prompt in prompts]
         assert [answer.ids[~answer.is_target].tolist() for answer in answers] == prompts
         assert len(answers[0].targets) <= 4

@@ -1,6 +1,7 @@
 """The check stage: finds every error that can be found without a GPU, and stores the tokens that training reads."""
 
 import logging
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from lorakeet.recipe import Lora
 from lorakeet.reports import run_id
 from lorakeet.status import utc_now
 from lorakeet.uris import without_query
+from lorakeet_trainer.data.image_pack import ImagePack
 from lorakeet_trainer.data.pipeline import Pipeline
 from lorakeet_trainer.data.tokenizing import write_tokens
 from lorakeet_trainer.device import host
@@ -30,10 +32,22 @@ from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.targets import select
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.run_lookup import RunLookup
-from lorakeet_trainer.scoring.checking import RewardCheck, check_gate, check_graders, check_questions
+from lorakeet_trainer.scoring.checking import RewardCheck, check_gate, check_graders, check_questions, store_images
 from lorakeet_trainer.scoring.rivals import unanswered
 from lorakeet_trainer.storage.questions import QUESTIONS, Questions
-from lorakeet_trainer.storage.run_folder import PLAN, REUSED, Plan, Result, Reused, RunFolder, Selection, check_output
+from lorakeet_trainer.storage.run_folder import (
+    FORMAT_VERSION,
+    PLAN,
+    REUSED,
+    WITH_IMAGES,
+    ImageSizes,
+    Plan,
+    Result,
+    Reused,
+    RunFolder,
+    Selection,
+    check_output,
+)
 from lorakeet_trainer.storage.run_ids import RECIPE_VERSION, run_hash
 from lorakeet_trainer.storage.store import SHORT_PATIENCE, file_digest
 from lorakeet_trainer.storage.store_errors import misconfiguration_fails
@@ -59,20 +73,23 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     reporter.activity(f"checking the model {spec.model.uri}")
     inputs = open_inputs(spec, scratch)
     check_layout(inputs)
-    earlier = EarlierAdapter(spec.lora, inputs, scratch / "earlier") if spec.lora.init_from else None
+    largest = spec.largest_trial()
+    # This fails before the data is read, which can take long. Until then, a model that sees may be given images.
+    inputs.has_images = not inputs.vocabulary.blindness
+    earlier, lora, selection = _layers(largest, inputs, scratch / "earlier")
     for warning in earlier.warnings if earlier else ():
         reporter.notify("InitFromSetting", warning)
-    largest = spec.largest_trial()
-    lora = earlier.lora if earlier else largest.lora
-    # This fails before the data is read, which can take long.
-    selection = earlier.selection() if earlier else select(inputs.skeleton, lora, inputs.trace)
     check_graders(spec)
     _check_method(spec, inputs, reporter)
 
     reporter.activity("checking the data")
     on_prompt = RewardCheck(spec, inputs, reporter.notify)
     pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify, on_prompt=on_prompt)
-    report.data, writers = write_tokens(spec, pipeline, inputs.vocabulary, reporter.notify, scratch)
+    with closing(ImagePack(scratch)) as pack:
+        report.data, writers = write_tokens(spec, pipeline, inputs.vocabulary, reporter.notify, pack)
+    if inputs.has_images and not pack.count:
+        inputs.has_images = False
+        earlier, lora, selection = _layers(largest, inputs, scratch / "earlier-on-text")
     check_publishing(spec, inputs, reporter, scratch, job.metadata.name)
     rows = inputs.vocabulary.trained_rows()
     if earlier:
@@ -86,12 +103,14 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         contents["initFrom"] = earlier.fingerprint(list(rows))
     if spec.grpo:
         contents["stopTokens"] = inputs.vocabulary.stop_ids()  # They end the samples.
-    files = [path for writer in writers if writer.examples for path in writer.paths]
+    files = [path for writer in writers if writer.examples for path in writer.paths] + [pack.path] * bool(pack.count)
     contents["tokens"] = {path.name: file_digest(path) for path in files}
     if (settled := _settle_selection(job, inputs, lora, selection, contents, reporter)) != selection:
         selection = settled
         adapted = adapted_skeleton(inputs, lora, selection, rows)
     plan = Plan(
+        format_version=WITH_IMAGES if pack.count else FORMAT_VERSION,
+        images=_image_sizes(pack, inputs) if pack.count else None,
         contents=contents,
         model_commit=inputs.source.commit,
         init_from_commit=earlier.commit if earlier else None,
@@ -124,7 +143,8 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         _reuse(spec, *finished, questions, reporter, write)
     if not (report.adapter_sha256 or report.answered):
         resolved(spec, report.footprint)  # This refuses a job that cannot fit.
-    if write and questions:
+    if write and questions and pipeline.scored:
+        store_images(questions, pipeline.scored, folder)
         folder.store.write(QUESTIONS, questions.to_bytes())
     # A sweep's stage reads its plan even if only the winner's answers are missing.
     if write and (not finished or (spec.sweep and not report.answered)):
@@ -134,6 +154,25 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
             plan.trainable_parameters = begun.trainable_parameters
         plan.notices = report.warnings("the log of the check stage")
         folder.store_plan(plan, files)
+
+
+def _layers(spec: Spec, inputs: Inputs, scratch: Path) -> tuple[EarlierAdapter | None, Lora, Selection]:
+    """Returns the adapter that the job starts from, if any, with the job's settings and the layers that they select."""
+    if not spec.lora.init_from:
+        return None, spec.lora, select(inputs.skeleton, spec.lora, inputs.trace, inputs.has_images)
+    earlier = EarlierAdapter(spec.lora, inputs, scratch)
+    return earlier, earlier.lora, earlier.selection()
+
+
+def _image_sizes(pack: ImagePack, inputs: Inputs) -> ImageSizes:
+    processor = inputs.vocabulary.processor
+    return ImageSizes(
+        stored=pack.size,
+        tokens=pack.tokens,
+        repeats=pack.repeats,
+        most_values=processor.most_values,
+        values_per_token=processor.values_per_token,
+    )
 
 
 def _check_method(spec: Spec, inputs: Inputs, reporter: Reporter) -> None:
@@ -182,7 +221,13 @@ def _settle_selection(
     The first release chose other layers in some models. A run that it began is continued with those.
     """
     spec = job.spec
-    if lora.experts or lora.target_pattern or spec.model.config_overrides or inputs.prequantization:
+    if (
+        lora.experts
+        or lora.target_pattern
+        or spec.model.config_overrides
+        or inputs.prequantization
+        or inputs.has_images
+    ):
         return selection
     if (first := first_selection(inputs.skeleton, spec.model, lora)) == selection:
         return selection

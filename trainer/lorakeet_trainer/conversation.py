@@ -3,12 +3,13 @@
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -19,12 +20,14 @@ from lorakeet.job import FineTuneJob
 from lorakeet.manifest import parse_job
 from lorakeet.uris import join_uri
 from lorakeet_trainer.compat import peft
-from lorakeet_trainer.data.encode import Encoder
+from lorakeet_trainer.data.encode import Encoder, Tokens
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.images import IMAGE, Image
+from lorakeet_trainer.data.markers import with_images
 from lorakeet_trainer.data.parsed_row import STAND_IN, ParsedRow
 from lorakeet_trainer.data.typed_row import read_typed_row
 from lorakeet_trainer.device import device_of_rank
-from lorakeet_trainer.model.inputs import Inputs, open_inputs
+from lorakeet_trainer.model.inputs import Inputs, most_pixels, open_inputs
 from lorakeet_trainer.model.quantized_checkpoint import QuantizedCheckpoint
 from lorakeet_trainer.model.skeleton import BUILT_IN_KERNELS, auto_class, max_positions
 from lorakeet_trainer.storage.run_folder import LATEST, Result, RunFolder
@@ -73,14 +76,27 @@ def _published_run(output: str) -> str:
         raise Failure(Reason.MODEL_NOT_FOUND, f"{join_uri(output, LATEST)} names no run; {fix}") from None
 
 
-def read_question(result: Result, row: Json, system: str | None, name: str) -> Question:
+def read_images(result: Result, files: list[str]) -> list[Image]:
+    """Reads image files as the run's data sets would."""
+    datasets = list(map(Dataset.model_validate, result.spec["datasets"]))
+    images = []
+    for file in files:
+        try:
+            images.append(Image.of(Path(file).expanduser().read_bytes(), most_pixels(datasets)))
+        except (OSError, BadRow) as error:
+            cause = f"{error.strerror}; name a local image file" if isinstance(error, OSError) else error
+            raise Failure(Reason.INVALID_DATASET, f"--image {file}: {cause}") from None
+    return images
+
+
+def read_question(result: Result, row: Json, system: str | None, name: str, images: Sequence[Image] = ()) -> Question:
     """Reads a row as the first of the run's data sets that can read it would. `name` is the row's in messages."""
     problems = []
     for recorded in result.spec["datasets"]:
         dataset = Dataset.model_validate(recorded).model_copy(update={"uri": name})
         try:
             parsed = read_typed_row(
-                dataset, row, lambda _, text: log.warning("warning: %s", text), "method" in result.spec
+                dataset, row, lambda _, text: log.warning("warning: %s", text), "method" in result.spec, images
             )
         except BadRow as error:
             problems.append(str(error))
@@ -95,7 +111,16 @@ def read_question(result: Result, row: Json, system: str | None, name: str) -> Q
 
 
 class Conversation:
-    def __init__(self, job: FineTuneJob, run: RunFolder, result: Result, system: str | None, scratch: Path) -> None:
+    def __init__(
+        self,
+        job: FineTuneJob,
+        run: RunFolder,
+        result: Result,
+        system: str | None,
+        scratch: Path,
+        images: Sequence[Image] = (),
+    ) -> None:
+        """The `images` go with the first typed line of each conversation."""
         # The recipe is the run's own, since the manifest may have been edited. Only the manifest can trust code.
         recorded: Json = {
             name: result.spec.get(name) for name in ("model", "method", "tokenizer", "datasets", "output")
@@ -109,6 +134,10 @@ class Conversation:
         if inputs.source.fingerprint() != result.inputs["model"]:
             raise Failure(Reason.MODEL_NOT_FOUND, f"{run.run_id} was trained on another model than {spec.model.uri}")
         inputs.pin(result.inputs)
+        if images and (cause := inputs.vocabulary.blindness):
+            raise Failure(Reason.INVALID_DATASET, f"{cause}; ask without an image")
+        inputs.has_images = not inputs.vocabulary.blindness  # Any question may bring one, whatever was trained.
+        self._images = list(images)
         inputs.source.fetch(inputs.source.weight_files())
         adapter = run.fetch_adapter(scratch)
         self._vocabulary = inputs.vocabulary
@@ -124,7 +153,7 @@ class Conversation:
         self._dataset = first
         self._marker = first.response_marker
         self._kind: Any = kind or ("text" if first.response_marker else "pair")
-        wrapped = inputs.vocabulary.templates and first.chat != "never" and self._kind != "text"
+        wrapped = inputs.vocabulary.templates_for(bool(images)) and first.chat != "never" and self._kind != "text"
         self._remembers = self._kind == "conversation" or wrapped
         # A template's columns cannot be told from one typed line, so the caller shows it.
         self.prompt_template = first.template and (first.template.prompt or first.template.text)
@@ -149,24 +178,36 @@ class Conversation:
 
     def _question(self, text: str, base: bool) -> Question:
         """Returns a typed line as a row, after what the adapter or the base has been told and has said."""
-        if self._kind == "text":
+        if self._kind == "text" and not self._images:
             row = ParsedRow("text", text=f"{text}{self._marker}{STAND_IN}" if self._marker else text)
-        else:
-            turns = [{"role": "user", "content": text}, {"role": "assistant", "content": STAND_IN}]
-            earlier = self._base_messages if base else self._messages
-            row = ParsedRow("pair" if self._kind == "tokens" else self._kind, earlier + turns)
-        return Question(self._dataset, row)
+            return Question(self._dataset, row)
+        earlier = self._base_messages if base else self._messages
+        if self._images:
+            text = text.replace(IMAGE, "")
+            text = with_images(text, len(self._images)) if earlier == self._opening else text
+        turns = [{"role": "user", "content": text}, {"role": "assistant", "content": STAND_IN}]
+        kind = "pair" if self._kind in ("tokens", "text") else self._kind
+        return Question(self._dataset, ParsedRow(kind, earlier + turns, images=self._images))
 
     def prompt_ids(self, asked: str | Question, base: bool = False) -> list[int]:
         """Returns the tokens from which the model answers, in the form that it was trained on."""
-        question = self._question(asked, base) if isinstance(asked, str) else asked
-        dataset = Dataset.model_validate(question.dataset.dump(include={"uri", "chat", "response_marker"}))
-        encoder = Encoder(self._vocabulary, dataset, lambda *_: None)
+        return self._prompt(asked, base).ids
+
+    def _prompt(self, asked: str | Question, base: bool) -> Tokens:
         try:
-            draft = encoder.prompt(question.row)
+            question = self._question(asked, base) if isinstance(asked, str) else asked
+            dataset = Dataset.model_validate(question.dataset.dump(include={"uri", "chat", "response_marker"}))
+            encoder = Encoder(self._vocabulary, dataset, lambda *_: None)
+            return encoder.encode(encoder.prompt(question.row))
         except BadRow as error:
             raise Failure(Reason.INVALID_DATASET, str(error)) from None
-        return encoder.tokens(draft, encoder.tokenize([draft])[0]).ids
+
+    def _image_inputs(self, prompt: Tokens) -> Json:
+        if not prompt.images:
+            return {}
+        processed = self._vocabulary.processor.process([[one.image.pixels() for one in prompt.images]])
+        types = {name: torch.from_numpy(np.isin([prompt.ids], ids)).long() for name, ids in processed.marked.items()}
+        return dict(transformers.BatchFeature(processed.tensors | types).to(self._model.device, self._model.dtype))
 
     def answer(
         self,
@@ -177,7 +218,8 @@ class Conversation:
         base: bool = False,
     ) -> None:
         """Calls `show` with each piece of the answer as it comes. With `base`, the adapter is switched off."""
-        ids = torch.tensor([self.prompt_ids(asked, base)], device=self._model.device)
+        prompt = self._prompt(asked, base)
+        ids = torch.tensor([prompt.ids], device=self._model.device)
         if (room := (self._limit or ids.shape[1] + most_tokens) - ids.shape[1]) < 1:
             raise Failure(Reason.INVALID_DATASET, f"that is over the model's {self._limit} tokens; shorten it, or /new")
         streamer = transformers.TextStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -189,13 +231,14 @@ class Conversation:
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=min(most_tokens, room),
                 streamer=streamer,
+                **self._image_inputs(prompt),
                 **(self._base_options if base else {"eos_token_id": self._stops}),
                 **sampling,
             )
         if self._remembers and isinstance(asked, str):
             said = self._tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
             history = self._base_messages if base else self._messages
-            history += [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]
+            history += [self._question(asked, base).row.messages[-2], {"role": "assistant", "content": said}]
 
 
 def _listed(ids: int | list[int] | None) -> list[int]:

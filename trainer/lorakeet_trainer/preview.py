@@ -8,6 +8,7 @@ from pathlib import Path
 from lorakeet.job import Spec
 from lorakeet_trainer.data.encode import Tokens
 from lorakeet_trainer.data.pipeline import Pipeline
+from lorakeet_trainer.data.sequence import Placed
 from lorakeet_trainer.data.token_rows import IGNORED
 from lorakeet_trainer.data.vocabulary import Vocabulary
 from lorakeet_trainer.model.inputs import open_inputs
@@ -24,6 +25,7 @@ class Preview:
     rejected: "Preview | None" = None  # Under DPO, the fields above are the chosen answer's.
     desirable: bool | None = None  # KTO has this.
     expected: str | None = None  # Under GRPO, the rewards are given this.
+    images: tuple[Placed, ...] = ()  # In `pieces`, a short note stands for each one's tokens.
 
 
 def preview(spec: Spec, count: int, scratch: Path) -> Iterator[Preview]:
@@ -37,15 +39,22 @@ def preview(spec: Spec, count: int, scratch: Path) -> Iterator[Preview]:
 
 def _shown(tokens: Tokens, vocabulary: Vocabulary) -> Preview:
     labels = [token if target else IGNORED for token, target in zip(tokens.ids, tokens.mask, strict=True)]
+    kinds: list[int | Placed] = list(tokens.mask)
+    for one in tokens.images:
+        kinds[one.start : one.end] = [one] * (one.end - one.start)
     pieces = []
     end = 0
     shown = 0
-    for target, run in itertools.groupby(tokens.mask):
+    for kind, run in itertools.groupby(kinds):
         # The text is decoded from its start, because a run on its own could lose its leading space.
         end += len(list(run))
         text = vocabulary.backend.decode(tokens.ids[:end], skip_special_tokens=False)
-        pieces.append((bool(target), text[shown:]))
+        if isinstance(kind, Placed):
+            width, height = kind.image.size
+            pieces.append((False, f"<image: {width}×{height} pixels, {kind.end - kind.start} tokens>"))
+        else:
+            pieces.append((bool(kind), text[shown:]))
         shown = len(text)
     fields = tokens.fields or {}
     rejected = _shown(tokens.rejected, vocabulary) if tokens.rejected else None
-    return Preview(tokens.ids, labels, pieces, rejected, fields.get("desirable"), fields.get("expected"))
+    return Preview(tokens.ids, labels, pieces, rejected, fields.get("desirable"), fields.get("expected"), tokens.images)

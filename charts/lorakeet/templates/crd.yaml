@@ -2376,6 +2376,11 @@ spec:
                     minimum: 0
                     type: integer
                     description: The number of evaluation examples.
+                  images:
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                    description: The number of different images, those of evaluation rows included.
                 type: object
                 description: What the check found.
                 x-kubernetes-preserve-unknown-fields: true
@@ -2869,6 +2874,23 @@ spec:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
+                      imageWork:
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                        description: What the vision tower takes for a moment, for the largest image. These three are unset
+                          without images.
+                      imageActivations:
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                        description: What the tower keeps of one token of an image for the backward pass, with the image's
+                          features.
+                      imageDisk:
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                        description: The images' files, and the features that are kept of them.
                     required:
                     - blockCount
                     - blockWeights

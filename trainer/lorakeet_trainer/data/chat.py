@@ -18,6 +18,7 @@ from lorakeet.base import Json
 from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.data.chat_template import apply_template, variables_read
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.images import IMAGE
 from lorakeet_trainer.data.marks import Marks, agreement, mark, with_marks, without_marks
 from lorakeet_trainer.data.reasoning import SWITCHES, THINK, tags_in
 
@@ -41,9 +42,19 @@ class ChatFormat:
     """A chat format knows how one template, with one set of arguments, opens and closes an answer."""
 
     def __init__(
-        self, source: str, variables: Json, special: re.Pattern[str], stops: list[str], tools: list[Json] | None
+        self,
+        source: str,
+        variables: Json,
+        special: re.Pattern[str],
+        stops: list[str],
+        tools: list[Json] | None,
+        has_images: bool,
     ) -> None:
-        """`special` matches the special tokens. `tools` are for trying out a template that cannot do without any."""
+        """`special` matches the special tokens. `tools` are for trying out a template that cannot do without any.
+
+        With `has_images`, the template gets each `IMAGE` in a message as a part of its own.
+        """
+        self._has_images = has_images
         self._source = source
         self._variables = variables
         self._special = special
@@ -62,7 +73,8 @@ class ChatFormat:
         """Returns the format under other arguments, or None if the template reads none of them or refuses them."""
         if not variables_read(self._source).isdisjoint(args):
             with suppress(Failure):
-                return type(self)(self._source, self._variables | args, self._special, self._stops, self._tools)
+                others = self._special, self._stops, self._tools, self._has_images
+                return type(self)(self._source, self._variables | args, *others)
         return None
 
     @cached_property
@@ -113,10 +125,17 @@ class ChatFormat:
         return (closings[1] or closings[0])[-1:]
 
     def _apply(self, messages: list[Json], tools: list[Json] | None, generation: bool = False) -> str:
-        if self._typed_content:
-            messages = [m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]
+        if self._typed_content or self._has_images:
+            messages = [message | {"content": self._content(message["content"])} for message in messages]
         given = {"messages": messages, "tools": tools, "add_generation_prompt": generation}
         return apply_template(self._source, self._variables | given)
+
+    def _content(self, text: str | None) -> str | list[Json] | None:
+        """Returns a message's content in the form that the template takes."""
+        if not (self._has_images and text and IMAGE in text):
+            return [{"type": "text", "text": text or ""}] if self._typed_content else text
+        pieces = filter(None, re.split(f"({IMAGE})", text))
+        return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
 
     def _after(self, marked: list[Json], tools: list[Json] | None, generation: bool) -> str:
         """Returns what the template prints after the last message's content."""

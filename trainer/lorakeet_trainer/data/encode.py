@@ -1,5 +1,6 @@
 """This module turns parsed rows into token ids and a mask of the targets."""
 
+import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,9 +13,11 @@ from lorakeet.base import Json
 from lorakeet.data import Dataset
 from lorakeet_trainer.data.chat import ChatFormat
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.expansion import Span, expanded, head_with_images
 from lorakeet_trainer.data.omissions import Omissions
 from lorakeet_trainer.data.parsed_row import ParsedRow
 from lorakeet_trainer.data.reasoning import Tags
+from lorakeet_trainer.data.sequence import Placed, cut_outside
 from lorakeet_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE
 from lorakeet_trainer.data.vocabulary import Vocabulary
 
@@ -30,6 +33,7 @@ class Draft:
     eos: bool = False  # The tokens end with EOS.
     shortened: bool = False
     columns: Json | None = None  # This is the row as it was read, for graders.
+    image_spans: list[Span] = field(default_factory=list)  # These ranges of characters stand for the row's images.
 
 
 @dataclass(slots=True)
@@ -40,6 +44,12 @@ class Tokens:
     mask: bytearray  # A target has a 1. The first token never is one, as nothing predicts it.
     rejected: "Tokens | None" = None  # For DPO, these are the tokens with the worse answer.
     fields: Json | None = None  # This is what else the objective needs of the row.
+    images: tuple[Placed, ...] = ()
+
+    def head(self, most: int) -> "Tokens":
+        """Returns at most so many of the first tokens. An image is kept whole or left out."""
+        end, images = cut_outside(self.images, most)
+        return replace(self, ids=self.ids[:end], mask=self.mask[:end], images=images)
 
 
 class Encoder:
@@ -68,10 +78,18 @@ class Encoder:
         draft = self._text(row) if row.kind == "text" else self._messages(row)
         _check_characters(draft.text)
         self._check_embedded(draft)
+        self._expand(draft)
         if self._dataset.train_on == "all" and draft.spans:
             draft.spans = [(0, len(draft.text))]
         draft.columns = columns
         return draft
+
+    def _expand(self, draft: Draft) -> None:
+        if draft.row.images:
+            draft.text, draft.spans, draft.image_spans = expanded(draft.row, draft.text, draft.spans, self._vocabulary)
+
+    def _format(self, row: ParsedRow) -> ChatFormat:
+        return self._vocabulary.chat(row.tools, row.template_args, bool(row.images))
 
     @cached_property
     def of_answers(self) -> "Encoder":
@@ -87,9 +105,11 @@ class Encoder:
         """
         draft = self.of_answers.draft(row)
         if row.kind != "text" and self._wraps(row):
-            draft.text = self._vocabulary.chat(row.tools, row.template_args).prompt(row.messages[:-1], row.tools)
+            draft.text = self._format(row).prompt(row.messages[:-1], row.tools)
+            draft.spans = []
+            self._expand(draft)
             if as_served:
-                return replace(draft, spans=[])
+                return draft
         elif row.kind != "text" or self._dataset.response_marker:
             draft.text = draft.text[: draft.spans[-1][0]]
         else:
@@ -98,7 +118,7 @@ class Encoder:
 
     def reasoning_tags(self, row: ParsedRow) -> Tags | None:
         """Returns the tags around the reasoning, if the row goes through the template of a model that reasons."""
-        return self._vocabulary.chat(row.tools, row.template_args).reasoning_tags if self._wraps(row) else None
+        return self._format(row).reasoning_tags if self._wraps(row) else None
 
     def encode(self, draft: Draft) -> Tokens:
         return self.tokens(draft, self.tokenize([draft])[0])
@@ -122,20 +142,30 @@ class Encoder:
         positions = range(len(ids))
         # Every token has offsets, because the tokenizer has added none of its own.
         where = cast(Callable[[int], tuple[int, int]], encoding.token_to_chars)
-        # A token that straddles an edge, such as " yes" after "Answer: ", is a target.
-        for start, end in draft.spans:
+
+        def tokens_of(start: int, end: int) -> Span:
+            """A token that straddles an edge, such as " yes" after "Answer: ", counts as inside."""
             first = bisect_right(positions, start, key=lambda at: where(at)[1]) if start else 0
             last = bisect_left(positions, end, key=lambda at: where(at)[0]) if end < len(draft.text) else len(ids)
-            mask[first:last] = b"\1" * max(last - first, 0)
+            return first, max(first, last)
+
+        for first, last in itertools.starmap(tokens_of, draft.spans):
+            mask[first:last] = b"\1" * (last - first)
+        images: list[Placed] = []
+        for image, span in zip(draft.row.images, draft.image_spans, strict=False):
+            first, last = tokens_of(*span)
+            mask[first:last] = bytes(last - first)
+            images.append(Placed(image, max(first, images[-1].end if images else 0), last))
         while len(ids) > 1 and ids[0] == ids[1] == vocabulary.bos_id:
             del ids[0], mask[0]
         if draft.bos and ids[:1] != [vocabulary.bos_id]:
             ids.insert(0, vocabulary.bos_id)
             mask.insert(0, 0)
+        moved = tuple(one.moved(len(ids) - len(positions)) for one in images)
         if draft.eos and draft.spans and ids[-1:] != [vocabulary.eos_id]:
             ids.append(vocabulary.eos_id)
             mask.append(1)
-        return Tokens(ids, mask)
+        return Tokens(ids, mask, images=moved)
 
     def _given(self, row: ParsedRow) -> Tokens:
         """Returns the ids and mask of a row that came tokenized."""
@@ -177,9 +207,11 @@ class Encoder:
         if self._dataset.train_on in ("responses", "lastResponse") and not has_response:
             raise BadRow(f"{rows} have no response here; add `responseMarker` or labels, or set `trainOn: all`")
 
-    def _head(self, text: str, role: str) -> str:
-        """Returns as much of the text as `maxPromptLength` or `maxCompletionLength` allows."""
+    def _head(self, text: str, role: str, has_images: bool = False) -> str:
+        """Returns as much of the text as `maxPromptLength` or `maxCompletionLength` allows, and all of its images."""
         cap = self._caps.get(role)
+        if cap and has_images:
+            return head_with_images(text, lambda words: self._head(words, role))
         if not cap or len(encoding := self._vocabulary.backend.encode(text, add_special_tokens=False)) <= cap:
             return text
         # The two differ where a character is made of several tokens.
@@ -199,7 +231,7 @@ class Encoder:
     def _plain(self, row: ParsedRow, prompt: str, answer: str, before: str, between: str) -> Draft:
         """Joins a prompt and its answer without a chat template."""
         answer = self._vocabulary.without_eos(self._vocabulary.without_bos(answer))
-        kept_prompt = self._head(prompt, "user")
+        kept_prompt = self._head(prompt, "user", bool(row.images))
         kept = self._head(answer, "assistant")
         lead = f"{before}{self._vocabulary.without_bos(kept_prompt) if before else kept_prompt}{between}"
         spans = [(len(lead), len(lead) + len(kept))] if kept.strip() else []
@@ -208,17 +240,18 @@ class Encoder:
 
     def _wraps(self, row: ParsedRow) -> bool:
         """Returns whether a row's messages go through the chat template."""
-        wanted = self._dataset.chat == "always" or (self._dataset.chat == "auto" and self._vocabulary.templates)
+        chat = self._dataset.chat
+        wanted = chat == "always" or (chat == "auto" and self._vocabulary.templates_for(bool(row.images)))
         return bool(row.kind == "conversation" or row.tools or (wanted and not row.is_plain))
 
     def _messages(self, row: ParsedRow) -> Draft:
         if row.kind != "conversation" and not row.messages[-2]["content"].strip():
             self._notify("EmptyPrompts", "some rows have an empty prompt; check that `columns` names the right one")
         if self._wraps(row):
-            if not self._vocabulary.templates:
+            if not self._vocabulary.templates_for(bool(row.images)):
                 fix = "use its instruct version, or set tokenizer.chatTemplate or chatTemplateFrom"
                 raise BadRow(f"the model has no chat template; {fix}")
-            chat = self._vocabulary.chat(row.tools, row.template_args)
+            chat = self._format(row)
             if row.template_args or self._vocabulary.template_args:
                 self._omissions.unread(self._vocabulary.unread_args(row), "the chat template takes no such argument")
             if row.kind == "pair" and chat.opens_answer(row.messages[-2]["content"]):
@@ -242,7 +275,7 @@ class Encoder:
             content = self._vocabulary.without_bos(message["content"])
             if message["role"] == "assistant":
                 content = self._vocabulary.without_eos(content, *chat.end_tokens)
-            kept = content if "tool_calls" in message else self._head(content, message["role"])
+            kept = content if "tool_calls" in message else self._head(content, message["role"], bool(row.images))
             if kept != content:
                 cut.add(index)
             messages.append(message | {"content": kept})

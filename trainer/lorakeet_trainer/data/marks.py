@@ -3,6 +3,7 @@
 import re
 
 from lorakeet.base import Json
+from lorakeet_trainer.data.images import IMAGE
 from lorakeet_trainer.data.reasoning import without_reasoning
 
 _MARK = re.compile(r"Qx7(\d+)([abc])Qx7")
@@ -24,9 +25,12 @@ def with_marks(index: int, message: Json) -> Json:
     said = without_reasoning(content) if calls else content
     if message["role"] in ("system", "assistant") and not said.strip():
         return message  # Templates test whether these are empty, and a mark would change the answer.
-    # The marks go inside the white space, which templates may trim.
-    start = len(content) - len(content.lstrip())
-    end = len(content.rstrip())
+    # The marks go inside the white space, which templates may trim, and in the text between a turn's images.
+    text = content.replace(IMAGE, " ") if message["role"] == "user" else content
+    if text != content and not text.strip():
+        return message
+    start = len(text) - len(text.lstrip())
+    end = len(text.rstrip())
     if message["role"] != "assistant":
         end = max(start, end)
         inner = f"{mark(index, 'a')}{content[start:end]}{mark(index, 'b')}"

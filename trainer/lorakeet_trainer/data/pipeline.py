@@ -24,6 +24,7 @@ from lorakeet_trainer.data.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 _BATCH_CHARACTERS = 1 << 18
+_IMAGE_BYTES_A_CHARACTER = 32  # So a batch holds about 8 MiB of images.
 
 
 class Pipeline:
@@ -49,6 +50,8 @@ class Pipeline:
         self.truncated = 0
         self.scored = Sample(spec.scoring.limit) if spec.scoring else None
         self.first_kind: str | None = None
+        self.has_images = False
+        self._stray: str | None = None  # This is the first row that has the model's image token, and no image.
         self._files: set[str] = set()  # These have been read so far.
         self._first: dict[str, str] = {}  # It says where each cause was first met.
 
@@ -118,6 +121,7 @@ class Pipeline:
                 pieces = self._fit(dataset, where, draft, tokens)
             if pieces:
                 usable = True
+                self._note_images(where, pieces)
                 if draft.shortened:
                     self.truncated += 1
                     self._first.setdefault("truncated", where)
@@ -134,6 +138,18 @@ class Pipeline:
         for field in parsing.reader.unseen:
             message = f"{uri}: no row has the column {getattr(dataset.columns, field)!r} that `columns` names"
             raise Failure(Reason.INVALID_DATASET, message)
+
+    def _note_images(self, where: str, examples: list[Tokens]) -> None:
+        """Refuses a text with the model's image token in a job with images, whose features would go to that token."""
+        image_id = self._vocabulary.image_id
+        for tokens in (one for example in examples for one in (example, example.rejected) if one):
+            self.has_images |= bool(tokens.images)
+            if image_id is not None and not (self._stray or tokens.images) and image_id in tokens.ids:
+                self._stray = where
+        if self._stray and self.has_images:
+            token = self._vocabulary.backend.id_to_token(image_id)
+            cause = f"{self._stray}: the text has {token!r}, the model's token for an image, and the row has no image"
+            raise Failure(Reason.INVALID_DATASET, f"{cause}; remove the token, or add the image")
 
     def _encoded(
         self, encoder: Encoder, batches: Iterator[list[tuple[str, Draft]]]
@@ -155,6 +171,7 @@ class Pipeline:
         for where, draft in drafts:
             batch.append((where, draft))
             size += len(draft.text) + len(draft.row.ids)
+            size += sum(len(image.read()) for image in draft.row.images) // _IMAGE_BYTES_A_CHARACTER
             if len(batch) >= self._batch or size >= _BATCH_CHARACTERS:
                 yield batch
                 batch = []
@@ -183,25 +200,27 @@ class Pipeline:
         if self._spec.method:
             end = tokens.mask.rfind(1) + 1
             verdict = None if draft.row.desirable is None else {"desirable": draft.row.desirable}
-            tokens = Tokens(tokens.ids[:end], tokens.mask[:end], fields=verdict)
+            tokens = replace(tokens.head(end), fields=verdict)
         limit = self._max_length
         pieces = [tokens]
         if len(tokens.ids) > limit:
             action = dataset.on_too_long
             if action == "auto":
                 action = "split" if draft.row.kind == "text" and not dataset.response_marker else "truncate"
+            if action == "split" and tokens.images:
+                action = "truncate"  # A later piece would answer without seeing the image.
             if action == "fail":
                 fix = "raise training.maxLength, or set onTooLong to truncate, split or skip"
+                fix = "lower images.maxPixels, " * bool(tokens.images) + fix
                 raise Failure(
                     Reason.INVALID_DATASET, f"{where}: {len(tokens.ids)} tokens, over the limit of {limit}; {fix}"
                 )
             if action == "skip":
-                self._skip(f"over {limit} tokens (training.maxLength)", where)
+                self._skip(f"over {limit} tokens ({_limits_of(tokens)})", where)
                 return []
-            cut = replace(tokens, ids=tokens.ids[:limit], mask=tokens.mask[:limit])
-            pieces = self._split(tokens) if action == "split" else [cut]
+            pieces = self._split(tokens) if action == "split" else [tokens.head(limit)]
             if not (pieces := [piece for piece in pieces if 1 in piece.mask]):
-                self._skip(f"whose prompt fills all {limit} tokens (training.maxLength)", where)
+                self._skip(f"whose prompt fills all {limit} tokens ({_limits_of(tokens)})", where)
                 return []
             draft.shortened |= action == "truncate"
         return pieces
@@ -232,13 +251,14 @@ class Pipeline:
             return []
         ids = asked.question.ids
         if len(ids) >= self._max_length:
-            cause = f"prompt fills all {self._max_length} tokens (training.maxLength)"
+            cause = f"prompt fills all {self._max_length} tokens ({_limits_of(row.examples[0])})"
             if dataset.on_too_long == "fail":
                 raise Failure(Reason.INVALID_DATASET, f"{row.where}: the {cause}; raise that, or set onTooLong to skip")
             self._skip(f"whose {cause}", row.where)
             return []
         self._on_prompt(asked)
-        return [Tokens(ids, bytearray(len(ids)), fields=asked.question.dump(exclude={"ids"}, exclude_defaults=True))]
+        fields = asked.question.dump(exclude={"ids", "images"}, exclude_defaults=True)
+        return [Tokens(ids, bytearray(len(ids)), fields=fields, images=asked.images)]
 
     def _split(self, tokens: Tokens) -> list[Tokens]:
         """Splits a long row into pieces that fit.
@@ -252,3 +272,8 @@ class Pipeline:
             first = self._vocabulary.bos_id if self._vocabulary.adds_bos and at > 1 else tokens.ids[at - 1]
             pieces.append(Tokens([first, *tokens.ids[at : at + step]], bytearray(1) + tokens.mask[at : at + step]))
         return pieces
+
+
+def _limits_of(tokens: Tokens) -> str:
+    """Returns the settings that decide whether a row fits."""
+    return "training.maxLength; images.maxPixels may save tokens" if tokens.images else "training.maxLength"

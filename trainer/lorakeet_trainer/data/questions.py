@@ -10,11 +10,14 @@ import numpy as np
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.scoring import Scoring
-from lorakeet_trainer.data.encode import EncodedRow
+from lorakeet_trainer.data.encode import EncodedRow, Tokens
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.images import IMAGE
+from lorakeet_trainer.data.markers import MARKER
+from lorakeet_trainer.data.sequence import Placed, Sequence
 from lorakeet_trainer.data.token_files import TokenFile
 from lorakeet_trainer.data.vocabulary import Vocabulary
-from lorakeet_trainer.storage.questions import Question
+from lorakeet_trainer.storage.questions import Question, QuestionImage
 
 Notify = Callable[[str, str], None]
 
@@ -27,6 +30,7 @@ class Asked:
     row: EncodedRow
     own_answer: list[int]
     """The tokens that training would teach as the row's last answer."""
+    images: tuple[Placed, ...] = ()
 
 
 class Sample:
@@ -116,9 +120,15 @@ def _asked(row: EncodedRow, vocabulary: Vocabulary) -> Asked:
     lead = encoder.prompt(replace(parsed, messages=[*history, answer]), as_served=True)
     tags = encoder.reasoning_tags(parsed)
     turns = (f"{turn['role']}: {turn['content']}" for turn in history)
+    prompt = "\n\n".join(turns) if len(history) > 1 else history[0]["content"]
+    tokens = encoder.encode(lead)
+    images = [
+        QuestionImage(sha256=one.digest, size=one.size, start=start, end=end) for one, start, end in tokens.images
+    ]
     question = Question(
-        ids=encoder.encode(lead).ids,
-        prompt="\n\n".join(turns) if len(history) > 1 else history[0]["content"],
+        ids=tokens.ids,
+        images=images or None,
+        prompt=prompt.replace(IMAGE, MARKER) if images else prompt,
         expected=vocabulary.without_eos(tags.split(answer)[1] if tags else answer["content"]),
         may_call=bool(parsed.tools or "tool_calls" in answer),
     )
@@ -128,7 +138,7 @@ def _asked(row: EncodedRow, vocabulary: Vocabulary) -> Asked:
     if "tool_calls" in answer:
         calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in answer["tool_calls"]]
         question.expected = json.dumps(calls, ensure_ascii=False, default=str)
-    return Asked(question, row, own_answer)
+    return Asked(question, row, own_answer, tokens.images)
 
 
 def answer_text(question: Question, ids: list[int], vocabulary: Vocabulary, stop_ids: list[int]) -> str:
@@ -147,11 +157,14 @@ def answer_text(question: Question, ids: list[int], vocabulary: Vocabulary, stop
 
 
 def warn_of_leaks(asked: list[Asked], training: TokenFile, notify: Notify) -> None:
-    """Warns of the rows whose tokens are also those of a training example."""
-    rows = [np.array(one.row.examples[0].ids, np.int64) for one in asked]
-    wanted = {ids.tobytes() for ids in rows}
-    alike = (training[int(index)].sequences[0].ids.tobytes() for index in training.of_lengths(list(map(len, rows))))
-    trained = wanted.intersection(alike)
-    if leaked := [one.row.where for one, ids in zip(asked, rows, strict=True) if ids.tobytes() in trained]:
+    """Warns of the rows whose tokens and images are also those of a training example."""
+
+    def key_of(row: Tokens | Sequence) -> tuple[bytes | str, ...]:
+        return np.asarray(row.ids, np.int64).tobytes(), *(one.image.digest for one in row.images)
+
+    rows = [one.row.examples[0] for one in asked]
+    alike = training.of_lengths([len(row.ids) for row in rows])
+    trained = set(map(key_of, rows)).intersection(key_of(training[int(index)].sequences[0]) for index in alike)
+    if leaked := [one.row.where for one, row in zip(asked, rows, strict=True) if key_of(row) in trained]:
         cause = f"{len(leaked)} of {len(asked)} scored rows are also in the training data, first {leaked[0]}"
         notify("EvaluatedOnTrainingData", f"{cause}, so the scores are too high; remove the repeated rows")

@@ -2,7 +2,7 @@
 
 `<name>.tokens` holds every token as a little-endian uint32 whose top bit marks a target. `<name>.ends` holds, as
 little-endian int64, the position after each sequence. An example is one sequence, or for DPO two. For KTO and GRPO,
-`<name>.fields` has a line of JSON for each example.
+`<name>.fields` has a line of JSON for each example. `image_pack.py` describes `<name>.images`.
 """
 
 import json
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from lorakeet.job import Spec
 from lorakeet_trainer.data.encode import Tokens
+from lorakeet_trainer.data.image_pack import ImagePack, PlacedImages
 from lorakeet_trainer.data.sequence import Example, Origin, Sequence
 from lorakeet_trainer.storage.store import room_in
 
@@ -23,9 +24,10 @@ _FLUSH_TOKENS = 1 << 16
 
 
 class TokenWriter:
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path, name: str, pack: ImagePack) -> None:
         self.paths = [folder / f"{name}.tokens", folder / f"{name}.ends"]
-        self._fields_path = folder / f"{name}.fields"
+        self._pack = pack
+        self._sequences = 0
         self.examples = 0
         self.tokens = 0
         self.targets = 0
@@ -36,6 +38,7 @@ class TokenWriter:
         self._mask = bytearray()
         self._ends = array("q")
         self._fields: list[str] = []
+        self._images = bytearray()
 
     def add(self, tokens: Tokens) -> None:
         sequences = [tokens, tokens.rejected] if tokens.rejected else [tokens]
@@ -44,6 +47,9 @@ class TokenWriter:
             self._mask += sequence.mask
             self.tokens += len(sequence.ids)
             self._ends.append(self.tokens)
+            for placed in sequence.images:
+                self._images += self._pack.add(self._sequences, placed)
+            self._sequences += 1
         # Some models need the shorter sequence of a pair padded.
         length = len(sequences) * max(len(sequence.ids) for sequence in sequences)
         self.examples += 1
@@ -51,7 +57,6 @@ class TokenWriter:
         self.most_targets = max(self.most_targets, sum(sequence.mask.count(1) for sequence in sequences))
         self._lengths[length] += 1
         if tokens.fields is not None:
-            self.paths[2:] = [self._fields_path]
             self._fields.append(json.dumps(tokens.fields, separators=(",", ":")) + "\n")
         if len(self._ids) >= _FLUSH_TOKENS:
             self.flush()
@@ -67,12 +72,21 @@ class TokenWriter:
     def flush(self) -> None:
         self.targets += self._mask.count(1)
         packed = np.array(self._ids, "<u4") | (np.array(self._mask, "<u4") << _TARGET_BIT)
-        contents = packed.tobytes(), np.array(self._ends, "<i8").tobytes(), "".join(self._fields).encode()
-        for path, content in zip(self.paths, contents, strict=False):
+        contents = {
+            ".tokens": packed.tobytes(),
+            ".ends": np.array(self._ends, "<i8").tobytes(),
+            ".fields": "".join(self._fields).encode(),
+            ".images": bytes(self._images),
+        }
+        for suffix, content in contents.items():
+            if (path := self.paths[0].with_suffix(suffix)) not in self.paths:
+                if not content:
+                    continue
+                self.paths.append(path)
             # numpy's `tofile` would not report a disk that fills under its last block.
             with room_in(path.parent), path.open("ab") as file:
                 file.write(content)
-        del self._ids[:], self._mask[:], self._ends[:], self._fields[:]
+        del self._ids[:], self._mask[:], self._ends[:], self._fields[:], self._images[:]
 
 
 class TokenFile:
@@ -80,6 +94,7 @@ class TokenFile:
         self._name = name
         self._tokens = np.memmap(folder / f"{name}.tokens", "<u4", mode="r")
         self._ends = np.memmap(folder / f"{name}.ends", "<i8", mode="r")
+        self._images = PlacedImages(folder / f"{name}.images")
         self._width = 2 if spec.dpo else 1
         self._fields = None
         if spec.kto or spec.grpo:
@@ -102,4 +117,4 @@ class TokenFile:
     def _sequence(self, index: int) -> Sequence:
         packed = np.asarray(self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]])
         ids = (packed & ~np.uint32(1 << _TARGET_BIT)).astype(np.int64)
-        return Sequence(ids, (packed >> _TARGET_BIT).astype(bool))
+        return Sequence(ids, (packed >> _TARGET_BIT).astype(bool), images=self._images.of(index))

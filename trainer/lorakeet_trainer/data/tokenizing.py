@@ -4,12 +4,12 @@ import gc
 import logging
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.method import Kto
 from lorakeet.status import DataCounts
+from lorakeet_trainer.data.image_pack import ImagePack
 from lorakeet_trainer.data.pipeline import Pipeline
 from lorakeet_trainer.data.token_files import TokenWriter
 from lorakeet_trainer.data.vocabulary import Vocabulary
@@ -20,11 +20,11 @@ _MOST_LOPSIDED = 4 / 3  # The authors of KTO keep the weighted classes within th
 
 
 def write_tokens(
-    spec: Spec, pipeline: Pipeline, vocabulary: Vocabulary, notify: Callable[[str, str], None], scratch: Path
+    spec: Spec, pipeline: Pipeline, vocabulary: Vocabulary, notify: Callable[[str, str], None], pack: ImagePack
 ) -> tuple[DataCounts, list[TokenWriter]]:
-    """Writes the training tokens and the held-out ones, and warns if nothing teaches the model to stop."""
-    train = TokenWriter(scratch, "train")
-    held_out = TokenWriter(scratch, "eval")
+    """Writes the training tokens and the held-out ones beside the pack, and warns if nothing teaches a stop."""
+    train = TokenWriter(pack.path.parent, "train", pack)
+    held_out = TokenWriter(pack.path.parent, "eval", pack)
     writers = [train, held_out]
     last_targets = set()
     verdicts: Counter[bool] = Counter()
@@ -52,8 +52,10 @@ def write_tokens(
         truncated=pipeline.truncated,
         skipped=pipeline.skipped.total(),
         eval_examples=held_out.examples or None,
+        images=pack.count or None,
     )
     targets = "" if spec.grpo else f", of which {data.target_tokens:,} are targets"
+    targets += f"; {pack.count:,} different images" * bool(pack.count)
     log.info("%s", f"{data.examples:,} {'prompts' if spec.grpo else 'examples'} with {data.tokens:,} tokens{targets}")
     return data, writers
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,19 @@ from lorakeet_trainer.data.chat import ChatFormat
 from lorakeet_trainer.data.chat_template import SUPPLIED, Templates, named, variables_read, with_defaults
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.parsed_row import ParsedRow
+from lorakeet_trainer.data.processor import Processor
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _SOME_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Tries.", "parameters": _PARAMETERS}}]
+
+
+@dataclass(frozen=True)
+class Sight:
+    """How a model takes images."""
+
+    open_processor: Callable[[], Processor]
+    image_id: int | None
+    """The model puts an image's features in the place of the tokens with this id."""
 
 
 class Vocabulary:
@@ -31,10 +42,16 @@ class Vocabulary:
         embedding_rows: int,
         stop_ids: list[int],
         read_templates: Callable[[], Templates] = dict,
+        sight: Sight | str = "the model sees no images",
     ) -> None:
-        """`read_templates` gives those of `chatTemplateFrom`, or those of a model whose tokenizer has none."""
+        """`read_templates` gives those of `chatTemplateFrom`, or those of a model whose tokenizer has none.
+
+        For a model that takes no images, `sight` is a clause that says why.
+        """
         self.tokenizer = tokenizer
-        self.blindness: str | None = "the model sees no images"
+        self._sight = sight
+        self.blindness = sight if isinstance(sight, str) else None
+        self.image_id = None if isinstance(sight, str) else sight.image_id
         self._changes = changes
         self._read_templates = read_templates
         known = len(tokenizer)
@@ -81,6 +98,18 @@ class Vocabulary:
         own = None if self._changes.chat_template_from else self._changes.chat_template or self.tokenizer.chat_template
         return named(own) or self._read_templates()
 
+    @cached_property
+    def processor(self) -> Processor:
+        """Returns the model's processor. It is opened on first use, as text needs none."""
+        if isinstance(self._sight, str):
+            raise Failure(Reason.INVALID_SPEC, f"{self._sight}; use a vision-language model")
+        return self._sight.open_processor()
+
+    def templates_for(self, has_images: bool) -> Templates:
+        """Returns the chat templates for a row. The tokenizer's may know nothing of images, unlike the processor's."""
+        is_chosen = self._changes.chat_template or self._changes.chat_template_from
+        return (has_images and not is_chosen and self.processor.templates) or self.templates
+
     def shipped_templates(self) -> Templates:
         """Returns the templates with `chatTemplateArgs` as their defaults, so that a server renders as training did."""
         return {name: with_defaults(source, self._args({})) for name, source in self.templates.items()}
@@ -90,24 +119,27 @@ class Vocabulary:
         args = self.template_args | {name: value for name, value in row_args.items() if value is not None}
         return {name: value for name, value in args.items() if name not in self._supplied}
 
-    def _template_name(self, tools: list[Json] | None) -> str:
+    def _template_name(self, tools: list[Json] | None, has_images: bool) -> str:
         """Chooses among named templates as `apply_chat_template` does."""
-        if (name := "tool_use" if tools and "tool_use" in self.templates else "default") not in self.templates:
-            cause = f"the model's chat templates are {', '.join(sorted(self.templates))}, and none is the default"
+        templates = self.templates_for(has_images)
+        if (name := "tool_use" if tools and "tool_use" in templates else "default") not in templates:
+            cause = f"the model's chat templates are {', '.join(sorted(templates))}, and none is the default"
             raise BadRow(f"{cause}; set tokenizer.chatTemplate")
         return name
 
-    def chat(self, tools: list[Json] | None = None, row_args: Json | None = None) -> ChatFormat:
-        """Returns the chat format for a row with these tools and template arguments."""
-        name = self._template_name(tools)
-        read = variables_read(self.templates[name])
+    def chat(self, tools: list[Json] | None = None, row_args: Json | None = None, images: bool = False) -> ChatFormat:
+        """Returns the chat format for a row with these tools and template arguments, and with images or without."""
+        name = self._template_name(tools, images)
+        read = variables_read(self.templates_for(images)[name])
         args = {key: value for key, value in self._args(row_args or {}).items() if key in read}
-        return self._format(name, json.dumps(args, default=str) if args else "{}")
+        return self._format(name, json.dumps(args, default=str) if args else "{}", images)
 
-    def _new_format(self, name: str, args: str) -> ChatFormat:
+    def _new_format(self, name: str, args: str, has_images: bool) -> ChatFormat:
         tools = _SOME_TOOLS if name == "tool_use" else None
         variables = self._special_tokens | json.loads(args)
-        chat = ChatFormat(self.templates[name], variables, self._special, self._stops, tools)
+        chat = ChatFormat(
+            self.templates_for(has_images)[name], variables, self._special, self._stops, tools, has_images
+        )
         self._end_tokens |= dict.fromkeys(chat.end_tokens)
         return chat
 
@@ -122,8 +154,9 @@ class Vocabulary:
 
     def unread_args(self, row: ParsedRow) -> list[str]:
         """Returns the job's arguments that no template takes, and the row's that its own does not."""
-        given = [(name, set(self.templates.values())) for name in self.template_args]
-        own = {self.templates[self._template_name(row.tools)]}
+        templates = self.templates_for(bool(row.images))
+        given = [(name, set(templates.values())) for name in self.template_args]
+        own = {templates[self._template_name(row.tools, bool(row.images))]}
         given += [(name, own) for name, value in row.template_args.items() if value is not None]
         return [
             name

@@ -24,7 +24,7 @@ _FUSED_PROJECTIONS = ("qkv_proj", "c_attn", "query_key_value")
 
 
 def activation_sizes(
-    skeleton: Any, lora: Lora, selection: Selection, item_size: int, quantized: bool
+    skeleton: Any, lora: Lora, selection: Selection, item_size: int, quantized: bool, has_images: bool
 ) -> dict[str, Any]:
     """Returns the fields of a `Footprint` that are about activations."""
     config = first_layer_config(skeleton.config)
@@ -38,7 +38,7 @@ def activation_sizes(
     head_size = _head_size(config, hidden)
     # Only flash attention takes grouped heads. For the others, keys and values are repeated for each query head.
     repeated = 2 * (heads - (getattr(config, "num_key_value_heads", None) or heads)) * head_size * item_size
-    packs = can_pack(skeleton)
+    packs = can_pack(skeleton, has_images)
     tiled = max(counter.tiled(name, block, packs) for name, block in blocks.items())
     softcap = caps_scores(config)
     sinks = has_sinks(skeleton)

@@ -2,9 +2,11 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from lorakeet.placement import Placement
 from lorakeet_trainer.device import Device, device_of_rank
+from lorakeet_trainer.model.feature_cache import FeatureCache
 from lorakeet_trainer.model.layers.attention import choose_attention
 from lorakeet_trainer.model.layers.blocks import Recomputable
 from lorakeet_trainer.model.layers.compiled import compile_modules, find_compiler
@@ -15,6 +17,9 @@ from lorakeet_trainer.model.lora import grow_embeddings
 from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import blocks_of
+from lorakeet_trainer.model.towers import is_vision, tower_blocks, use_own_attention
+from lorakeet_trainer.model.vision import Vision
+from lorakeet_trainer.model.vision_footprint import adapts_vision, cached_bytes
 from lorakeet_trainer.model.weights.sharding import Shares
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
@@ -37,7 +42,13 @@ def load_policy(
     inputs = config.inputs
     device = world.device
     attention = choose_attention(
-        spec.runtime.attention, inputs.skeleton, config.longest_tokens, device, config.dtype, reporter.notify
+        spec.runtime.attention,
+        inputs.skeleton,
+        config.longest_tokens,
+        device,
+        config.dtype,
+        reporter.notify,
+        inputs.has_images,
     )
     log.info("using %s", attention)
 
@@ -48,7 +59,8 @@ def load_policy(
     grow_embeddings(model, inputs.vocabulary.size, config.plan.trained_rows)
 
     blocks = [model.get_submodule(name) for name in blocks_of(inputs.skeleton)]
-    parts = list(token_wise(model, attention.packed))
+    of_images = {module for name, module in model.named_modules() if is_vision(name)}
+    parts = [part for part in token_wise(model, attention.packed) if not (inputs.has_images and part in of_images)]
     if compiler := find_compiler(device, config.dtype, reporter.notify) if compiled else None:
         compile_modules(parts + (blocks if attention.packed else []), compiler)
         log.info("compiling the %s and the loss", "blocks" if attention.packed else "norms, the MLPs")
@@ -56,6 +68,18 @@ def load_policy(
         mix_in(part, Tiled)
     for block in blocks:
         mix_in(block, Recomputable)
+    vision = _vision_of(model, config, world) if inputs.has_images else None
     if shares:
         shares.shard(model, blocks)
-    return Policy(model, config, placement, attention, device, compiler)
+    return Policy(model, config, placement, attention, device, compiler, vision)
+
+
+def _vision_of(model: Any, config: RunConfig, world: World) -> Vision:
+    use_own_attention(model)
+    if adapts_vision(config) and config.spec.runtime.activation_checkpointing != "never":
+        # An image has many patches for each of its tokens, so a tower would keep far more than the blocks do.
+        for block in tower_blocks(model).values():
+            mix_in(block, Recomputable)
+            vars(block)["recomputed"] = True
+    cache = FeatureCache(config.inputs.scratch / "features", cached_bytes(config) / world.local_size)
+    return Vision(model, config.inputs.vocabulary.processor, cache, world.device, config.dtype)

@@ -1,7 +1,7 @@
 """The one table of what differs between model families and cannot be read from a model itself."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 from packaging.version import Version
@@ -25,6 +25,12 @@ class Family:
     """Its `generate` has the probabilities of its forward pass. GRPO needs that, to learn from its own samples."""
     tiles_head: bool = True
     """It does no more to its logits than a known scale and cap. The trainer finds that out, and the plan asks here."""
+    encodes_apart: bool = False
+    """An image's features do not depend on the other images, and its forward takes them for any number of rows."""
+    within_images: Literal["all", "sliding"] | None = None
+    """In these layers, the tokens of an image also see its later ones."""
+    masks_patches: bool = False
+    """Its tower attends through a mask over all pairs of patches."""
     refusal: str | None = None
     """Why it cannot be trained to predict the next token."""
     refused_with: str | None = None
@@ -40,13 +46,16 @@ FAMILIES = {
     "doge": Family(refusal="its choice of experts depends on later tokens", refused_with="is_moe"),
     "gemma": Family(gated_mlp="GemmaMLP"),
     "gemma2": Family(gated_mlp="Gemma2MLP"),
+    "gemma3": Family(encodes_apart=True, within_images="all"),
     "gemma3_text": Family(gated_mlp="Gemma3MLP"),
+    "gemma4": Family(encodes_apart=True, within_images="sliding", masks_patches=True),
     "kolibri1_1": Family(takes_padding=False),
     "llama": Family(gated_mlp="LlamaMLP"),
     "llama4_text": Family(input_weighted_experts="Llama4TextExperts"),
     "minimax_m3_vl": Family(takes_left_padding=False),
     "minimax_m3_vl_text": Family(takes_left_padding=False),
     "mistral": Family(gated_mlp="MistralMLP"),
+    "mistral3": Family(encodes_apart=True, masks_patches=True),
     "molmo2": Family(token_types=("mm_token_type_ids",)),
     "prophetnet": Family(refusal="its predictions depend on how many tokens follow"),
     "qwen2": Family(gated_mlp="Qwen2MLP"),
@@ -58,6 +67,8 @@ FAMILIES = {
 # transformers' `generate` numbers RoBERTa's positions otherwise than its forward pass does, and gives XLM a mask token.
 _MASKED = "camembert data2vec-text roberta roberta-prelayernorm xlm xlm-roberta xlm-roberta-xl"
 FAMILIES |= dict.fromkeys(_MASKED.split(), Family(generates_as_trained=False))
+_APART = "idefics3 llama4 llava qwen2_vl qwen2_5_vl qwen3_5 qwen3_vl qwen3_vl_moe"
+FAMILIES |= dict.fromkeys(_APART.split(), Family(encodes_apart=True))
 # The attention of these says all that it needs in its arguments, so sequences can lie end to end with no mask.
 # `make test-models` compares each with its own plain forward, and fails for one that passes and is not listed.
 _PACKING = """
@@ -94,6 +105,17 @@ def is_listed_as_packing(config: Any) -> bool:
     text = config.get_text_config()
     is_family = type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return config.model_type in PACKABLE and (text.model_type in PACKABLE or not is_family)
+
+
+def encodes_images_apart(model: Any) -> bool:
+    return family_of(model.config).encodes_apart and is_library_code(model)
+
+
+def within_images(config: Any) -> str | None:
+    """Returns the layers in which an image's tokens see each other. Only some of Gemma 4's sizes have any."""
+    layers = family_of(config).within_images
+    is_off = layers == "sliding" and config.get_text_config().use_bidirectional_attention != "vision"
+    return None if is_off else layers
 
 
 def is_library_code(module: Any) -> bool:

@@ -14,6 +14,7 @@ from lorakeet_trainer.model.layers.storable import PLAIN_LINEARS, is_fused_exper
 from lorakeet_trainer.model.lora import embedding_names, left_alone, trained_whole
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import blocks_of, first_layer_config, head_of, is_text, text_parameters
+from lorakeet_trainer.model.vision_footprint import image_attention_bytes, image_sizes, tower_parameters
 from lorakeet_trainer.model.weights.formats import stored_bytes
 from lorakeet_trainer.storage.run_folder import Plan
 
@@ -141,7 +142,7 @@ def measure(config: RunConfig) -> Footprint:
         largest_block=max(sizes),
         uneven_blocks=sizes if len(set(sizes)) > 1 and len(sizes) <= MAX_LISTED_BLOCKS else [],
         nf4_weights=0 if is_quantized else sum(_block_sizes(config, item_size, "nf4")),
-        other_weights=(text_parameters(skeleton) - in_blocks) * item_size,
+        other_weights=(text_parameters(skeleton) + tower_parameters(config) - in_blocks) * item_size,
         download=in_16_bits - 2 * in_blocks + sum(_block_sizes(config, 2, "none")),
         expanded=in_16_bits if is_quantized else 0,
         merge_buffers=_merge_buffers(config),
@@ -154,8 +155,11 @@ def measure(config: RunConfig) -> Footprint:
         weight_copies=_weight_copies(skeleton, lora, item_size, plan),
         dora_copies=_DORA_COPIES * 4 * largest_matrix // item_size if lora.dora else 0,
         **_data_sizes(config),
-        **activation_sizes(skeleton, lora, config.selection, item_size, has_stored_weights),
+        **activation_sizes(skeleton, lora, config.selection, item_size, has_stored_weights, bool(plan.images)),
+        **image_sizes(config),
     )
+    footprint.block_activations += image_attention_bytes(config)
+    footprint.tiled_block += image_attention_bytes(config)
     if spec.grpo:
         footprint.sampling_cache = math.ceil(cache_bytes(config, footprint) * footprint.longest_tokens)
     return footprint

@@ -7,11 +7,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from lorakeet_trainer.data.sequence import as_prompt
 from lorakeet_trainer.device import Device
+from lorakeet_trainer.model.batches import padded
 from lorakeet_trainer.model.draws import Draws, Seed
 from lorakeet_trainer.model.families import family_of
 
@@ -49,20 +50,16 @@ class Abilities:
 
 
 def _left_padded(prompts: list[list[int]], device: Device) -> dict[str, torch.Tensor]:
-    lengths = np.array([len(prompt) for prompt in prompts])
-    real = np.arange(lengths.max(), 0, -1) <= lengths[:, None]
-    # A model's own settings may have a repetition penalty, to which a row's own first token adds nothing.
-    ids = np.array([prompt[:1] for prompt in prompts], np.int64).repeat(real.shape[1], axis=1)
-    ids[real] = np.concatenate(prompts)
-    return {"input_ids": device.send(ids), "attention_mask": device.send(real.astype(np.int64))}
+    batch = padded(list(map(as_prompt, prompts)), device, on_the_left=True)
+    return {"input_ids": device.send(batch.ids), **batch.inputs}
 
 
 @torch.no_grad()
 def generate(
-    model: Any, prompts: list[list[int]], sampling: Sampling, temperature: float, device: Device, sharded: bool
+    model: Any, inputs: dict[str, Any], sampling: Sampling, temperature: float, sharded: bool, barred: list[int]
 ) -> list[list[int]]:
-    """Returns each prompt's answer. A stop token is its last."""
-    width = max(map(len, prompts))
+    """Returns each prompt's answer. A stop token is its last, and a `barred` token is never in it."""
+    rows, width = inputs["input_ids"].shape
     settings = GenerationConfig(
         do_sample=False,
         num_beams=1,
@@ -71,6 +68,7 @@ def generate(
         eos_token_id=sampling.stop_ids,
         pad_token_id=sampling.stop_ids[0],
         use_cache=sampling.use_cache,
+        suppress_tokens=barred or None,
     )
 
     def is_stopped(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
@@ -79,12 +77,12 @@ def generate(
     draws = Draws(sampling.seeds or [])
 
     def leave_the_drawn(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        tokens = draws.tokens(logits / temperature, range(len(prompts)))
+        tokens = draws.tokens(logits / temperature, range(rows))
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
 
     with _without_own_settings(model) if sampling.seeds else nullcontext():
         output = model.generate(
-            **_left_padded(prompts, device),
+            **inputs,
             generation_config=settings,
             logits_processor=LogitsProcessorList([leave_the_drawn] if sampling.seeds else []),
             stopping_criteria=StoppingCriteriaList([is_stopped]),

@@ -109,7 +109,7 @@ class EarlierAdapter:
 
     def selection(self) -> Selection:
         """Returns the layers that the job adapts, whose experts are laid out as this adapter's are."""
-        ours = select(self._inputs.skeleton, self.lora, self._inputs.trace)
+        ours = select(self._inputs.skeleton, self.lora, self._inputs.trace, self._inputs.has_images)
         if not (self._experts and self.lora.experts):
             return ours
         return Selection(adapted=ours.adapted, experts=self._experts, doubled=bool(self._config.get("rank_pattern")))
@@ -141,7 +141,11 @@ class EarlierAdapter:
         targets = "target_parameters" if self._config.get("target_parameters") else "target_modules"
         for field, setting, resolve in (
             ("modules_to_save", "modules_to_save", trained_whole),
-            ("target_modules", targets, partial(target_names, trace=self._inputs.trace)),
+            (
+                "target_modules",
+                targets,
+                partial(target_names, trace=self._inputs.trace, has_images=self._inputs.has_images),
+            ),
         ):
             try:
                 resolve(self._inputs.skeleton, settled)
@@ -210,7 +214,8 @@ class EarlierAdapter:
         skeleton = self._inputs.skeleton
         ends = set(embedding_names(skeleton))
         untied_and_frozen = isinstance(self.lora, UntiedLora) and ends - trained_whole(skeleton, self.lora)
-        if not (untied_and_frozen or ends & target_names(skeleton, self.lora, self._inputs.trace)):
+        targets = target_names(skeleton, self.lora, self._inputs.trace, self._inputs.has_images)
+        if not (untied_and_frozen or ends & targets):
             return dict(sorted((theirs | rows).items()))
         if theirs or self._inputs.spec.tokenizer.add_tokens or any(rows[row] != [row] for row in rows):
             setting = "modules_to_save" if untied_and_frozen else "target_modules"

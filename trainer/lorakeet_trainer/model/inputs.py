@@ -10,22 +10,25 @@ from typing import Any
 import transformers
 
 from lorakeet.base import Json
+from lorakeet.data import Dataset
 from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.recipe import BaseModelSpec
 from lorakeet.version import __version__
 from lorakeet_trainer.data.chat_template import Templates, read_templates
+from lorakeet_trainer.data.processor import Processor
 from lorakeet_trainer.data.tokenizer_files import load_tokenizer, save_tokenizer
-from lorakeet_trainer.data.vocabulary import Vocabulary, model_stop_ids
+from lorakeet_trainer.data.vocabulary import Sight, Vocabulary, model_stop_ids
 from lorakeet_trainer.model.config import load_config, without_overrides
 from lorakeet_trainer.model.lora import trained_whole
 from lorakeet_trainer.model.skeleton import build_skeleton, head_of, is_text, max_positions, shared_parameters
+from lorakeet_trainer.model.towers import blindness, is_vision
 from lorakeet_trainer.model.tracing import Trace, trace
 from lorakeet_trainer.model.weights.prequantized import Prequantization, prequantization_of
 from lorakeet_trainer.storage.source import Source
 
 
-@dataclass(frozen=True)
+@dataclass
 class Inputs:
     spec: Spec
     source: Source
@@ -34,6 +37,10 @@ class Inputs:
     vocabulary: Vocabulary
     max_length: int
     prequantization: Prequantization | None
+    scratch: Path
+    """A node's ranks share this folder."""
+    has_images: bool = False
+    """Whether images go through the model. The data decides that, and `pin` takes it from a run."""
 
     @cached_property
     def trace(self) -> Trace | None:
@@ -48,12 +55,20 @@ class Inputs:
         return None
 
     def runs(self, name: str) -> bool:
-        """Says whether a module may run on text. Gemma 3n's embeddings of images and sounds do, whatever the input."""
-        return is_text(name) or (self.trace is not None and name in self.trace.ran)
+        """Says whether a module may run. Gemma 3n's embeddings of images and sounds do, whatever the input."""
+        return self.needs(name) or (self.trace is not None and name in self.trace.ran)
+
+    def needs(self, name: str) -> bool:
+        """Says whether a module or a parameter is meant for the kinds of input that the job has."""
+        return is_text(name) or (self.has_images and is_vision(name))
 
     def identity(self) -> Json:
         """Returns what a run's id covers of the model and the tokenizer, beyond the recipe and the tokens."""
         identity: Json = {"model": self.source.fingerprint()}
+        if self.has_images:
+            identity["processor"] = self.vocabulary.processor.identity()
+            if (templates := self.vocabulary.templates_for(has_images=True)) != self.vocabulary.templates:
+                identity["chatTemplates"] = self.vocabulary.templates = templates
         # Rows of text use no template, but one that cannot be shipped must fail the check, and not the finished run.
         self.vocabulary.shipped_templates()
         if self.spec.tokenizer.chat_template_from:
@@ -67,14 +82,20 @@ class Inputs:
         return whole >= {self.skeleton.get_input_embeddings(), head_of(self.skeleton)}
 
     def pin(self, identity: Json) -> None:
-        """Takes the text of `chatTemplateFrom` from a run's identity, so that its source is not read again."""
+        """Takes the text of `chatTemplateFrom` from a run's identity, so that its source is not read again.
+
+        It also learns there whether the run has images.
+        """
+        self.has_images |= "processor" in identity
         if "chatTemplates" in identity:
             self.vocabulary.templates = identity["chatTemplates"]
 
     def save_tokenizer(self, identity: Json, folder: Path) -> None:
-        """Writes the tokenizer of the run with this identity."""
+        """Writes the tokenizer of the run with this identity, and the processor if the run has images."""
         self.pin(identity)
         save_tokenizer(self.vocabulary.tokenizer, self.vocabulary.shipped_templates(), folder)
+        if self.has_images:
+            self.vocabulary.processor.save(folder)
 
 
 def open_inputs(spec: Spec, scratch: Path, commit: str | None = None) -> Inputs:
@@ -91,10 +112,19 @@ def open_inputs(spec: Spec, scratch: Path, commit: str | None = None) -> Inputs:
     tokenizer = load_tokenizer(source.folder, spec.model.uri, spec.model.trust_remote_code)
     rows = skeleton.get_input_embeddings().num_embeddings
     templates = partial(_templates, spec, source, scratch)
-    vocabulary = Vocabulary(tokenizer, spec.tokenizer, rows, model_stop_ids(source.folder, config), templates)
+    processor = partial(
+        Processor, source.folder, spec.model.uri, spec.model.trust_remote_code, most_pixels(spec.datasets)
+    )
+    sight = blindness(skeleton) or Sight(processor, getattr(config, "image_token_id", None))
+    vocabulary = Vocabulary(tokenizer, spec.tokenizer, rows, model_stop_ids(source.folder, config), templates, sight)
     limit = spec.training.max_length
     max_length = min(limit, max_positions(config) or limit)
-    return Inputs(spec, source, config, skeleton, vocabulary, max_length, prequantization)
+    return Inputs(spec, source, config, skeleton, vocabulary, max_length, prequantization, scratch)
+
+
+def most_pixels(datasets: list[Dataset]) -> int | None:
+    """Returns the largest `images.maxPixels` that one of the data sets states."""
+    return max(filter(None, (dataset.images.max_pixels for dataset in datasets)), default=None)
 
 
 def _plain_skeleton(source: Source, spec: BaseModelSpec) -> Any:

@@ -41,7 +41,6 @@ from lorakeet_trainer.model.skeleton import (
     auto_class,
     blocks_of,
     is_inside,
-    is_text,
     text_parameters,
 )
 from lorakeet_trainer.model.stand_ins import stand_in
@@ -173,7 +172,9 @@ class Loader:
                 model, found = auto_class(inputs.config).from_pretrained(
                     inputs.source.folder, config=inputs.config, **options
                 )
-        if lacking := sorted(filter(is_text, {*found["missing_keys"], *(key[0] for key in found["mismatched_keys"])})):
+        if lacking := sorted(
+            filter(inputs.needs, {*found["missing_keys"], *(key[0] for key in found["mismatched_keys"])})
+        ):
             message = f"{self._spec.uri} does not match its config.json: {lacking[0]} is missing or has another shape"
             raise Failure(Reason.MODEL_NOT_FOUND, message)
         return model
@@ -199,7 +200,7 @@ class Loader:
         if weight is None or weight.is_meta or self._model is None or module not in self._names:
             return None
         name = self._names[module]
-        # A tied weight is assigned a second time. A vision tower is never run, so it stays mapped from the file.
+        # A tied weight is assigned a second time. A tower that is never run stays mapped from the file.
         is_placed = getattr(weight, "placed", False) and weight.device == self._device_of(name)
         if is_placed or not self._inputs.runs(name):
             return None

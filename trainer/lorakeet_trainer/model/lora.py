@@ -16,6 +16,7 @@ from lorakeet_trainer.compat import loads_per_expert_adapters, peft
 from lorakeet_trainer.model.absent_towers import AbsentTower
 from lorakeet_trainer.model.layers.storable import is_fused_experts
 from lorakeet_trainer.model.skeleton import head_of, is_text, language_model_of, name_of, shared_parameters
+from lorakeet_trainer.model.towers import is_vision
 from lorakeet_trainer.storage.run_folder import Selection
 
 MAIN_ADAPTER = "default"  # The tensors' names in a checkpoint contain this.
@@ -50,10 +51,14 @@ def matches(model: Any, field: str, entry: str, candidates: list[str], hint: str
 
 def trained_whole(model: Any, lora: Lora) -> set[str]:
     """Returns the modules that `modulesToSave` names. Tied embeddings are one matrix, so naming one trains both."""
-    owners = [
-        name for name, module in model.named_modules() if is_text(name) and list(module.parameters(recurse=False))
-    ]
-    names = {name for entry in lora.modules_to_save for name in matches(model, "modulesToSave", entry, owners)}
+    owners = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
+    text = list(filter(is_text, owners))
+    names: set[str] = set()
+    for entry in lora.modules_to_save:
+        # A name stands for a part of the vision tower or the projector only where the language model has no such part.
+        of_images = [name for name in owners if is_vision(name) and ends_with(name, entry)]
+        is_for_images = of_images and not any(ends_with(name, entry) for name in text)
+        names.update(of_images if is_for_images else matches(model, "modulesToSave", entry, text))
     ends = set(embedding_names(model))
     return names | ends if is_tied(model) and names & ends and not isinstance(lora, UntiedLora) else names
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from lorakeet.memory import MicroBatching, head_tile
 from lorakeet.placement import Placement
 from lorakeet.recipe import Lora
-from lorakeet_trainer.data.sequence import Sequence, answered, shortest_sequence
+from lorakeet_trainer.data.sequence import Sequence, answered, as_prompt, shortest_sequence
 from lorakeet_trainer.device import Device
 from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.batches import Batch, packed, padded
@@ -34,7 +34,9 @@ from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.sampling import sample
 from lorakeet_trainer.model.skeleton import blocks_of, head_of
 from lorakeet_trainer.model.targets import select
+from lorakeet_trainer.model.towers import is_vision
 from lorakeet_trainer.model.transfers import HostPages
+from lorakeet_trainer.model.vision import Vision
 from lorakeet_trainer.storage.run_folder import Selection
 
 
@@ -52,8 +54,9 @@ class Policy:
         attention: Attention,
         device: Device,
         compiler: Compiler | None,
+        vision: Vision | None,
     ) -> None:
-        """Takes transformers' own model, as `load_policy` has built it."""
+        """Takes transformers' own model, as `load_policy` has built it. A run with images has `vision`."""
         self.model = model
         self.attention = attention
         self.device = device
@@ -76,6 +79,12 @@ class Policy:
         self._tiled = False
         self._adapted: dict[Adapter, list[LoraLinear]] = {}
         self._plain_layers = layers_of(model)
+        self._vision = vision
+        self._in_tower: set[Adapter | None] = set()  # These adapters change the vision tower or the projector.
+        self._tower = [module for name, module in model.named_modules() if vision and is_vision(name)]
+        if vision:
+            # This is no method, since peft copies a module's hooks with it.
+            model.get_input_embeddings().register_forward_hook(lambda _, __, output: self._anchored(output))
 
     def add_adapter(
         self, name: str, lora: Lora, selection: Selection | None = None, rows: list[int] | None = None
@@ -86,7 +95,7 @@ class Policy:
         embeddings, or else those of the run's new tokens.
         """
         inputs = self._config.inputs
-        selection = selection or select(inputs.skeleton, lora, inputs.trace)
+        selection = selection or select(inputs.skeleton, lora, inputs.trace, inputs.has_images)
         rows = list(self._config.plan.trained_rows) if rows is None else rows
         settings = lora_config(inputs.skeleton, lora, selection, rows)
         fused = self._config.spec.runtime.fused_adapters
@@ -96,6 +105,8 @@ class Policy:
         adapter = Adapter(name, self.peft_model, trainable(self.peft_model), self._dtype)
         layers = self.model.modules()
         self._adapted[adapter] = [one for one in layers if isinstance(one, LoraLinear) and name in one.lora_A]
+        if any(map(is_vision, adapter.parameters)):
+            self._in_tower.add(adapter)
         return adapter
 
     def remove_adapters(self) -> None:
@@ -105,6 +116,7 @@ class Policy:
         self.peft_model = None
         self._in_use = None
         self._adapted.clear()
+        self._in_tower.clear()
         gc.collect()
 
     def unchanging(self, adapter: Adapter | None) -> AbstractContextManager[None]:
@@ -122,7 +134,14 @@ class Policy:
             self.peft_model.base_model.disable_adapter_layers()
         # A method compares one pass with another, which dropout would blur.
         self.model.train(training and not self._config.spec.method)
+        for module in self._tower if adapter not in self._in_tower else ():
+            module.training = False
         self._in_use = (adapter, training)
+
+    def _anchored(self, embeddings: Tensor) -> Tensor:
+        """Makes the backward pass go through every block, as it does on a rank whose rows have an image."""
+        is_needed = self._in_use and self._in_use[0] in self._in_tower and torch.is_grad_enabled()
+        return embeddings + embeddings.new_zeros((), requires_grad=True) if is_needed else embeddings
 
     def arrange(self, micro_batching: MicroBatching) -> None:
         """Sets what later passes keep, recompute, tile and offload. Every rank calls this, outside any lanes."""
@@ -141,7 +160,7 @@ class Policy:
         if most_targets > self._head.rows and not self._head.is_examined:
             self.use(None, training=False)
             with torch.no_grad(), self._eagerly(), self.device.autocast(self._dtype):
-                self._head.examine(self._pass([shortest_sequence()]))
+                self._head.examine(self._pass([shortest_sequence()], None))
 
     def logprobs(self, sequences: list[Sequence], adapter: Adapter | None) -> list[Tensor]:
         """Returns the log-probabilities of each sequence's targets, from one forward pass.
@@ -150,23 +169,29 @@ class Policy:
         """
         self.use(adapter, torch.is_grad_enabled())
         with self.device.autocast(self._dtype):
-            logprobs = self._head.logprobs(self._pass(sequences))
+            logprobs = self._head.logprobs(self._pass(sequences, adapter))
         if logprobs.requires_grad:
             # Another adapter may have run since, and recomputed blocks must see this one again.
             logprobs.register_hook(lambda _: self.use(adapter, True))
         return list(logprobs.split([int(sequence.is_target.sum()) for sequence in sequences]))
 
-    def _pass(self, sequences: list[Sequence]) -> Pass:
-        ids = [sequence.ids for sequence in sequences]
+    def _pass(self, sequences: list[Sequence], adapter: Adapter | None) -> Pass:
         if self.attention.packed:
             # Tiles are for the longest rows, which have no room for the copies that sharing makes.
             shares = bool(self._config.spec.method) and not self._tiled
-            batch = packed(ids, self.attention, self.device, self._tiled, shares)
+            batch = packed(sequences, self.attention, self.device, self._tiled, shares)
         else:
-            batch = padded(ids, self.device)
+            batch = padded(sequences, self.device)
+        batch.inputs.update(self._image_inputs(sequences, batch, adapter))
         # A sequence's first token is never a target, so the token before a target is in the same sequence.
         targets = np.flatnonzero(np.concatenate([sequence.is_target for sequence in sequences]))
-        return self._pass_of(batch, targets - 1, np.concatenate(ids)[targets])
+        return self._pass_of(batch, targets - 1, np.concatenate([sequence.ids for sequence in sequences])[targets])
+
+    def _image_inputs(self, sequences: list[Sequence], batch: Batch, adapter: Adapter | None) -> dict[str, Any]:
+        if not batch.images:
+            return {}
+        assert self._vision, "the run's plan has no images"
+        return self._vision.inputs(sequences, batch, is_frozen=adapter not in self._in_tower)
 
     def _pass_of(self, batch: Batch, tokens: np.ndarray, targets: np.ndarray) -> Pass:
         """Returns the pass that gives the logits after these of the batch's tokens."""
@@ -175,26 +200,34 @@ class Policy:
 
     def _call(self, ids: Tensor, inputs: dict[str, Any]) -> Callable[[], Tensor]:
         token_types = {name: torch.zeros_like(ids) for name in family_of(self.model.config).token_types}
-        return lambda: self.model(input_ids=ids, use_cache=False, **inputs, **token_types).logits
+        return lambda: self.model(input_ids=ids, use_cache=False, **token_types | inputs).logits
 
-    def generate(self, prompts: list[list[int]], adapter: Adapter | None, sampling: Sampling) -> list[Sequence]:
+    def generate(self, prompts: list[Sequence], adapter: Adapter | None, sampling: Sampling) -> list[Sequence]:
         """Returns each prompt with its answer, whose tokens are the targets. A stop token is the last of them."""
         self.use(adapter, False)
         if sampling.seeds and self.samples_packed:
             with torch.no_grad(), self._eagerly(), self.device.autocast(self._dtype), self.unchanging(adapter):
-                answers = sample(self._last_logits, self._next_logits, prompts, sampling, self.device, self._replays)
+                ids = [prompt.ids.tolist() for prompt in prompts]
+                answers = sample(self._last_logits, self._next_logits, ids, sampling, self.device, self._replays)
         else:
+            batch = padded(prompts, self.device, on_the_left=True)
+            with torch.no_grad(), self.device.autocast(self._dtype):
+                inputs = batch.inputs | self._image_inputs(prompts, batch, adapter)
+            inputs["input_ids"] = self.device.send(batch.ids)
+            # A sample is trained on, and there the model would take this token for a place that lacks its image.
+            image_id = self._config.inputs.vocabulary.image_id if self._vision and sampling.seeds else None
+            barred = [] if image_id is None else [image_id]
             with self._generating():
-                answers = generate(self.model, prompts, sampling, self._temperature, self.device, self.sharded)
+                answers = generate(self.model, inputs, sampling, self._temperature, self.sharded, barred)
         return [answered(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
 
     @property
     def samples_packed(self) -> bool:
         """Says whether answers are sampled without padding, and with a prompt computed once for all its answers."""
-        return self.attention.packed and self._config.longest_tokens < self.long_from
+        return self.attention.packed and self._config.longest_tokens < self.long_from and not self._vision
 
     def _last_logits(self, ids: list[np.ndarray], cache: AnswerCache | None) -> Tensor:
-        batch = packed(ids, self.attention, self.device, self._tiled, cache=cache)
+        batch = packed([as_prompt(one) for one in ids], self.attention, self.device, self._tiled, cache=cache)
         ends = np.cumsum(list(map(len, ids))) - 1
         return self._head.logits(self._pass_of(batch, ends, ends[:0]))
 
@@ -242,7 +275,7 @@ class Policy:
 
     def is_thread_safe(self, adapter: Adapter | None) -> bool:
         """Says whether threads can share the model: its code is known, keeps no state and draws no random numbers."""
-        if not self.attention.packed or self._compiler or self.sharded or self._offloaded:
+        if not self.attention.packed or self._compiler or self.sharded or self._offloaded or adapter in self._in_tower:
             return False
         # These two kinds of rotary embedding remember the length of the last input.
         if "longrope" in str(self._rope) or "dynamic" in str(self._rope):

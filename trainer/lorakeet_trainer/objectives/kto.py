@@ -51,7 +51,9 @@ class Kto:
         end, start = (int(one.is_target.argmax()) for one in (asked, answered))
         ids = np.append(asked.ids[:end], answered.ids[start:])
         is_target = np.append(asked.is_target[:end], answered.is_target[start:])
-        return Sequence(ids[: self.max_length], is_target[: self.max_length])
+        images = [one for one in asked.images if one.end <= end]
+        images += [one.moved(end - start) for one in answered.images if one.start >= start]
+        return Sequence(ids, is_target, images=tuple(images)).head(self.max_length)
 
     def weight(self, example: Example) -> float:
         return 1

@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from lorakeet_trainer.data.expansion import with_markers
+from lorakeet_trainer.data.sequence import Sequence
 from lorakeet_trainer.data.token_files import TokenFile
 from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.fallback import Notify, fall_back
 from lorakeet_trainer.model.generation import Sampling
 from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.run_config import RunConfig
+from lorakeet_trainer.results.thumbnails import thumbnails_of
 from lorakeet_trainer.storage.run_folder import SampleAnswer
 
 _PROMPTS = 3
@@ -42,7 +45,8 @@ def sample_answers(
 
     return [
         SampleAnswer(
-            prompt=tokenizer.decode(prompt),
+            prompt=with_markers(prompt, tokenizer.decode),
+            thumbnails=thumbnails_of(prompt),
             expected=ended(expected),
             before=ended(first.targets.tolist()),
             after=ended(last.targets.tolist()),
@@ -51,7 +55,7 @@ def sample_answers(
     ]
 
 
-def _questions(config: RunConfig, data: TokenFile) -> list[tuple[list[int], list[int]]]:
+def _questions(config: RunConfig, data: TokenFile) -> list[tuple[Sequence, list[int]]]:
     """Returns a few prompts, each with its last answer. A text that is all targets is divided in the middle."""
     found = []
     for index in range(min(len(data), _CANDIDATES)):
@@ -61,12 +65,13 @@ def _questions(config: RunConfig, data: TokenFile) -> list[tuple[list[int], list
             expected = config.inputs.vocabulary.tokenizer.encode(
                 example.fields.get("expected", ""), add_special_tokens=False
             )
-            question = sequence.ids.tolist(), expected + config.plan.stop_ids[:1]
+            question = sequence, expected + config.plan.stop_ids[:1]
         else:
             end = int(np.flatnonzero(sequence.is_target)[-1]) + 1
             start = int(np.flatnonzero(~sequence.is_target[:end])[-1]) + 1
             start = start if start > 1 else min(max(end // 2, 1), 64)
-            question = sequence.ids[:start].tolist(), sequence.ids[start:end].tolist()
-        if len(question[0]) <= _LONGEST_PROMPT_TOKENS and example.fields.get("desirable", True):
+            question = sequence.head(start), sequence.ids[start:end].tolist()
+        words = len(question[0]) - sum(one.end - one.start for one in question[0].images)
+        if words <= _LONGEST_PROMPT_TOKENS and example.fields.get("desirable", True):
             found.append(question)
     return found[:: max(len(found) // _PROMPTS, 1)][:_PROMPTS]

@@ -23,7 +23,7 @@ def _indented(text: str) -> str:
 def model_card(result: Result, base: str, recipe: str, adapter: Path) -> str:
     front: Json = {
         "library_name": "peft",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if "processor" in result.inputs else "text-generation",
         "tags": ["lora", "lorakeet", *result.spec.get("method", ())],
     }
     if result.inputs["modelCommit"]:

@@ -1,5 +1,6 @@
 """Builds `report.html`: one file, with no script and nothing to fetch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
@@ -42,6 +43,7 @@ def report_page(
     scores: Scores | None = None,
     predictions: list[Prediction] | None = None,
     trials: Trials | None = None,
+    thumbnails: Callable[[Prediction], list[str]] = lambda _: [],
 ) -> str:
     steps = [row for row in metrics if row["step"]]
     evaluations: list[tuple[float, float]] = [(row["step"], row["evalLoss"]) for row in metrics if "evalLoss" in row]
@@ -71,6 +73,7 @@ def report_page(
         "Their tokens": data.tokens,
         **({"Tokens trained on": data.target_tokens} if data.target_tokens else {}),
         "Held-out examples": data.eval_examples or 0,
+        **({"Different images": data.images} if data.images else {}),
         "Rows truncated": data.truncated,
         "Rows skipped": data.skipped,
     }
@@ -89,6 +92,7 @@ def report_page(
         recipe=recipe_text(result),
         scores=scores,
         predictions=predictions,
+        thumbnails=thumbnails,
         tables=scores and score_tables(scores, predictions or []),
         trials=trials,
         ranked=ranked,

@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from lorakeet.uris import split_uri
+from lorakeet_trainer.model.towers import is_vision
 from lorakeet_trainer.storage.run_folder import Result
 
 ADAPTER = "path/to/this/folder"
@@ -19,6 +20,7 @@ _TEMPLATE_FIELDS = ("chatTemplate", "chatTemplateFrom", "chatTemplateArgs")
 
 def vllm_obstacles(rank: int, trains_rows: bool, saves_modules: bool, dora: bool, layers: Iterable[str]) -> list[str]:
     """Returns what keeps vLLM from loading an adapter, in words."""
+    layers = list(layers)
     causes = {
         "trained embedding rows for new tokens": trains_rows,
         "modulesToSave": saves_modules,
@@ -26,6 +28,8 @@ def vllm_obstacles(rank: int, trains_rows: bool, saves_modules: bool, dora: bool
         f"a rank over {_MAX_RANKS[-1]}": rank > _MAX_RANKS[-1],
         # vLLM 0.36 only logs that it ignores Phi-3's, and answers with the rest of the adapter.
         "a fused qkv_proj": any(layer.endswith(".qkv_proj") for layer in layers),
+        # vLLM takes these for some families only, behind an experimental flag, and otherwise ignores them.
+        "layers in the vision tower or the projector": any(map(is_vision, layers)),
     }
     return [cause for cause, applies in causes.items() if applies]
 
@@ -58,6 +62,8 @@ def serving_command(result: Result, adapter: Path) -> tuple[str, str]:
     options += trust
     if changes := result.training.config_changes:
         options.append(["--hf-overrides", json.dumps(changes)])
+    if changes := result.inputs.get("processor", {}).get("changes"):
+        options.append(["--mm-processor-kwargs", json.dumps(changes)])
     options.append(["--enable-lora", "--max-lora-rank", str(min(size for size in _MAX_RANKS if size >= rank))])
     if any(key.endswith((".lora_embedding_A", ".lm_head.lora_A.weight")) for key in shapes):
         options.append(["--enable-lora-embedding-modules"])  # Without this, vLLM leaves those matrices out.

@@ -12,7 +12,7 @@ from lorakeet_trainer.model.inputs import Inputs
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.scoring.graders import Case, check_grader, expected_problem, grade, needs_expected
 from lorakeet_trainer.scoring.rivals import Misfit, open_published, published_run, shares_base
-from lorakeet_trainer.storage.questions import Questions
+from lorakeet_trainer.storage.questions import QUESTION_IMAGES, Questions
 from lorakeet_trainer.storage.run_folder import RunFolder
 from lorakeet_trainer.storage.store import file_digest
 
@@ -61,6 +61,15 @@ def check_questions(config: RunConfig, sample: Sample, tokens: Path, notify: Not
     settings = inputs.source.folder / "generation_config.json"
     decoding = file_digest(settings) if settings.exists() else ""
     return Questions(plan=config.plan, questions=[one.question for one in asked], decoding=decoding)
+
+
+def store_images(questions: Questions, sample: Sample, run: RunFolder) -> None:
+    """Stores each of the questions' images that the run's folder does not have whole."""
+    wanted = {image.sha256 for question in questions.questions for image in question.images or ()}
+    images = {image.digest: image for row in sample.rows() for image in row.draft.row.images if image.digest in wanted}
+    for name, image in images.items():
+        if run.store.read(path := f"{QUESTION_IMAGES}/{name}") != (content := image.read()):
+            run.store.write(path, content)
 
 
 def _require_gradable(grader: Grader, one: Asked) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from lorakeet.errors import Failure, Reason
 from lorakeet.memory import Footprint
+from lorakeet_trainer.data.sequence import Sequence, as_prompt
 from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.draws import Seed
 from lorakeet_trainer.model.footprint import cache_bytes
@@ -19,7 +20,7 @@ from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.process.world import World
 
-_Asked = tuple[list[int], Seed]  # The seed is empty for a greedy answer.
+_Asked = tuple[Sequence, Seed]  # The seed is empty for a greedy answer.
 _MOST_ROWS = {True: 128, False: 32}  # A batch has at most this many on a GPU, and on a CPU.
 _MOST_PADDING = 0.25  # A batch's shortest prompt is at most this much shorter than its longest, or by `_FEW_TOKENS`.
 _FEW_TOKENS = 32
@@ -42,7 +43,7 @@ class Limits:
 def padded_token_bytes(config: RunConfig, footprint: Footprint, longest_prompt: int) -> float:
     """Returns the memory that each token of a batch takes in transformers' own generation."""
     scores = (footprint.attention_scores + footprint.attention_mask) * longest_prompt
-    return cache_bytes(config, footprint) + footprint.block_activations + scores
+    return cache_bytes(config, footprint) + footprint.block_activations + (footprint.image_activations or 0) + scores
 
 
 def batches_of(lengths: list[int], limits: Limits) -> list[list[int]]:
@@ -76,7 +77,7 @@ class Generator:
     beat: Callable[[], None]
 
     def answers(
-        self, prompts: list[list[int]], adapter: Adapter | None, seeds: list[Seed] | None = None
+        self, prompts: list[Sequence], adapter: Adapter | None, seeds: list[Seed] | None = None
     ) -> list[list[int]] | None:
         """Returns each prompt's answer, on every rank. It returns None if a stop was requested before the end.
 
@@ -94,7 +95,7 @@ class Generator:
                 found += zip(batch, self._answer([asked[index] for index in batch], adapter), strict=True)
             elif self.policy.sharded:
                 # Every rank must take part in gathering the weights.
-                self._generate([(prompts[0][:1], asked[0][1])], adapter)
+                self._generate([(as_prompt(prompts[0].ids[-1:]), asked[0][1])], adapter)
         if not world.least(self._goes_on()):
             return None
         shares = (json.loads(share) for share in world.gather(json.dumps(found).encode()))
@@ -122,8 +123,8 @@ class Generator:
         except torch.OutOfMemoryError:
             pass  # It is handled below, once the traceback has let go of the tensors.
         if len(prompts) == 1 or self.policy.sharded:
-            ids, seed = prompts[0]
-            cause = f"the GPU ran out of memory while answering a prompt of {len(ids)} tokens"
+            prompt, seed = prompts[0]
+            cause = f"the GPU ran out of memory while answering a prompt of {len(prompt)} tokens"
             fix = f"lower {'method.grpo' if seed else 'scoring'}.maxNewTokens, or use a larger GPU"
             raise Failure(Reason.OUT_OF_MEMORY, f"{cause}; {fix}")
         gc.collect()
@@ -144,5 +145,5 @@ class Generator:
             max_length=self.positions,
             on_any_rank=(lambda own: not self.world.least(not own)) if policy.sharded else bool,
         )
-        sequences = policy.generate([ids for ids, _ in prompts], adapter, sampling)
+        sequences = policy.generate([prompt for prompt, _ in prompts], adapter, sampling)
         return [sequence.targets.tolist() for sequence in sequences]

@@ -38,21 +38,22 @@ def score(spec: Spec, run_id: str, reporter: Reporter, scratch: Path) -> None:
         raise Failure(Reason.SCORING_FAILED, f"the adapter under {run.store.uri} is damaged or gone; {RUN_AGAIN}")
     reporter.report.progress = result.progress
     if spec.scoring:
-        _apply_scoring(spec, Questions.of(checked), run, result, reporter, scratch)
+        _apply_scoring(spec, checked, run, result, reporter, scratch)
     else:
-        rewrite_results(run, result, scratch)
+        rewrite_results(run, result, checked, scratch)
     run.promote(result)
     reporter.report.adapter_sha256 = result.adapter_sha256
 
 
 def _apply_scoring(
-    spec: Spec, questions: Questions, run: RunFolder, result: Result, reporter: Reporter, scratch: Path
+    spec: Spec, checked: RunFolder, run: RunFolder, result: Result, reporter: Reporter, scratch: Path
 ) -> None:
     """Scores the run and tells everyone. It raises a Failure unless the run may be promoted."""
     assert spec.scoring
+    questions = Questions.of(checked)
     authors = authors_of(spec, run, result, questions)
     scores = _grade(spec.scoring, questions, run, authors, reporter)
-    rewrite_results(run, result, scratch)
+    rewrite_results(run, result, checked, scratch)
     if scores.scores:
         reporter.report.scores = list(map(ScoreReport.of, scores.scores))
         _track(spec, run, result, scores.scores, reporter, scratch)
@@ -116,6 +117,9 @@ def _grade(
         )
         for at, question in enumerate(questions.questions)
     ]
+    for prediction, question in zip(predictions, questions.questions, strict=True):
+        if question.images:
+            prediction["images"] = [image.sha256 for image in question.images]
     published = authors["published"].run_id if "published" in authors else None
     stored = Scores(
         scores=scores,

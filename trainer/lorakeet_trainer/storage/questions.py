@@ -8,12 +8,28 @@ from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.storage.run_folder import RUN_AGAIN, Plan, RunFolder, Stored
 
 QUESTIONS = "scoring/questions.json"
+QUESTION_IMAGES = "scoring/images"
 BASE = "base"  # This stands where an adapter's digest would, for the answers of the base model.
+
+
+class QuestionImage(Model):
+    """An image of a prompt, and the run of tokens that stands for it."""
+
+    sha256: str
+    size: tuple[int, int]
+    start: int
+    end: int
+
+    @property
+    def path(self) -> str:
+        """Returns where a run keeps the image's file. Unlike the tokens, it stays, so that it can be scored again."""
+        return f"{QUESTION_IMAGES}/{self.sha256}"
 
 
 class Question(Model):
     ids: list[int]
     """The prompt's tokens."""
+    images: list[QuestionImage] | None = None
     prompt: str
     """The prompt as people read it."""
     expected: str | None = None
@@ -50,7 +66,8 @@ class Questions(Stored):
     def prompts_digest(self) -> str:
         """Returns a hash of all that decides the answers here, besides the model and their length."""
         asked = [[one.ids, one.reasoning_begins, one.reasoning_ends, one.may_call] for one in self.questions]
-        return digest([self.plan.stop_ids, self.decoding, asked])
+        images = [[image.dump() for image in one.images] for one in self.questions if one.images]
+        return digest([self.plan.stop_ids, self.decoding, asked, *images])
 
     @cached_property
     def rows_digest(self) -> str:

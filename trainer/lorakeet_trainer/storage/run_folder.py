@@ -31,6 +31,7 @@ from lorakeet_trainer.storage.store import (
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+WITH_IMAGES = 2  # A plan with images has this format, since an older trainer would train on its tokens alone.
 ADAPTER_FILE = "adapter/adapter_model.safetensors"
 GENERATION_FILE = "adapter/generation_config.json"
 LATEST = "latest.json"
@@ -58,7 +59,7 @@ class Stored(Model):
         if content is None:
             return None
         try:
-            if (version := Stored.model_validate_json(content).format_version) > FORMAT_VERSION:
+            if (version := Stored.model_validate_json(content).format_version) > WITH_IMAGES:
                 raise Failure(
                     Reason.INVALID_SPEC, f"{uri} has format {version}, from a newer Lorakeet; upgrade this one"
                 )
@@ -90,6 +91,21 @@ class Selection(Model):
     """The modules that `model.quantization` passes over, in a run that the first release began."""
 
 
+class ImageSizes(Model):
+    """What the memory plan needs to know of a run's images."""
+
+    stored: int
+    """The bytes of their files."""
+    tokens: int
+    """Their tokens, with each image counted once."""
+    repeats: bool
+    """Whether any image is in several sequences."""
+    most_values: int
+    """The numbers in the pixels that the processor makes of the largest."""
+    values_per_token: int
+    """The most of those numbers that an image has for each of its tokens."""
+
+
 class Plan(Stored):
     """The content of `tokens/plan.json`, which is what the check settled."""
 
@@ -114,6 +130,7 @@ class Plan(Stored):
     """Whether the check has found that a gradient can reach each adapter."""
     model_uris: list[str] = Field(default=[])
     """The base and the adapter that training will read, which `output.keepRuns` must not remove."""
+    images: ImageSizes | None = None
 
 
 class Reused(Stored):
@@ -147,6 +164,8 @@ class SampleAnswer(Model):
     expected: str
     before: str
     after: str
+    thumbnails: list[str] | None = None
+    """The prompt's images, as data URLs."""
 
 
 class Rollout(Model):
@@ -158,6 +177,7 @@ class Rollout(Model):
     best_reward: float
     worst: str
     worst_reward: float
+    thumbnails: list[str] | None = None
 
 
 class Result(Stored):

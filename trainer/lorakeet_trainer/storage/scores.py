@@ -1,7 +1,7 @@
 """The files in which a run keeps its scores, and what a sweep has measured of it."""
 
 import json
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from pydantic import Field
 
@@ -41,6 +41,8 @@ class Prediction(TypedDict):
     base: str
     scores: dict[str, float]
     baseScores: dict[str, float]
+    images: NotRequired[list[str]]
+    """The SHA-256 of each of the prompt's images, which is its name in `scoring/images/`."""
 
 
 class Measurement(Model):

@@ -4,11 +4,15 @@ import json
 import math
 import tempfile
 from dataclasses import astuple, dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
+from lorakeet.errors import Failure, Reason
 from lorakeet.memory import activation_bytes
 from lorakeet.uris import without_query
+from lorakeet_trainer.data.images import Image, Region
 from lorakeet_trainer.data.questions import answer_text
+from lorakeet_trainer.data.sequence import Placed, Sequence, as_prompt
 from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.lora import MAIN_ADAPTER
 from lorakeet_trainer.model.policy import Policy
@@ -18,8 +22,9 @@ from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
 from lorakeet_trainer.scoring.generation import Generator, padded_token_bytes
 from lorakeet_trainer.scoring.rivals import Author, open_adapter, open_published, unanswered
-from lorakeet_trainer.storage.questions import Answers, Questions
-from lorakeet_trainer.storage.run_folder import Result, RunFolder
+from lorakeet_trainer.storage.questions import Answers, QuestionImage, Questions
+from lorakeet_trainer.storage.run_folder import RUN_AGAIN, Result, RunFolder
+from lorakeet_trainer.storage.store import file_digest
 from lorakeet_trainer.train.engine import Abandoned
 from lorakeet_trainer.train.fitting import Fit
 
@@ -42,6 +47,8 @@ class Answering:
     world: World
     reporter: Reporter
     scratch: Path
+    folder: RunFolder
+    """The check has stored the questions' images here."""
 
     def answer_all(self, run: RunFolder) -> None:
         """Stores the answers that a committed run still lacks. It removes the policy's adapters."""
@@ -68,10 +75,26 @@ class Answering:
         limits = (self._new_tokens, max_positions(inputs.config) or math.inf, self._room())
         generator = Generator(self.policy, self.world, stops, *limits, self.reporter.beat)
         questions = self.questions.questions
-        if (answers := generator.answers([question.ids for question in questions], adapter)) is None:
+        if (answers := generator.answers(self._prompts, adapter)) is None:
             raise Abandoned
         texts = [answer_text(one, ids, inputs.vocabulary, stops) for one, ids in zip(questions, answers, strict=True)]
         return Answers(texts=texts, cut_off=sum(ids[-1] not in stops for ids in answers), base=self._base)
+
+    @cached_property
+    def _prompts(self) -> list[Sequence]:
+        @cache
+        def fetched(path: str) -> Region:
+            store = self.folder.store
+            local = store.fetch(path, self.scratch) if store.exists(path) else None
+            if not local or file_digest(local) != Path(path).name:
+                raise Failure(Reason.INVALID_DATASET, f"{path} under {store.uri} is gone or damaged; {RUN_AGAIN}")
+            self.reporter.beat()
+            return Region(local, 0, local.stat().st_size)
+
+        def placed(one: QuestionImage) -> Placed:
+            return Placed(Image(fetched(one.path), one.sha256, one.size), one.start, one.end)
+
+        return [as_prompt(one.ids, map(placed, one.images or ())) for one in self.questions.questions]
 
     def _load(self, author: RunFolder, scored: RunFolder) -> Adapter:
         with tempfile.TemporaryDirectory(dir=self.scratch) as scratch:

@@ -22,6 +22,7 @@ from lorakeet_trainer.data.token_files import TokenFile
 from lorakeet_trainer.model.adapter import Adapter
 from lorakeet_trainer.model.families import family_of
 from lorakeet_trainer.model.policy import Policy
+from lorakeet_trainer.model.towers import is_vision
 from lorakeet_trainer.objectives.objective import Objective
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
@@ -190,8 +191,8 @@ class Engine:
         watched = adapter.parameters if has_passes and not is_known else {}
         if has_passes:
             self._trained.add(adapter)
-        # An expert that no token chose is no fault.
-        unreached = {name for name in watched if ".experts." not in name}
+        # An expert that no token chose is no fault, and neither is a tower that no image has come to yet.
+        unreached = {name for name in watched if ".experts." not in name and not is_vision(name)}
         self.policy.use(adapter, training=True)
         with ExitStack() as hooks:
             for name in list(unreached):

@@ -18,6 +18,7 @@ from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.world import World
+from lorakeet_trainer.results.thumbnails import thumbnails_of
 from lorakeet_trainer.scoring.generation import Generator, padded_token_bytes
 from lorakeet_trainer.scoring.graders import Case, grade
 from lorakeet_trainer.scoring.graders.case import quoted_end
@@ -66,11 +67,12 @@ class Rollouts:
         # Every evaluation draws the same random numbers, so that it differs from the last only by what was learnt.
         step = 0 if examples[0].is_held_out else adapter.state.step + 1
         seeds = [[self._config.spec.training.seed, step, one.position, copy] for one in origins for copy in range(size)]
+        prompts = [example.sequences[0] for example in examples]
         questions = [Question(ids=example.sequences[0].ids.tolist(), **example.fields) for example in examples]
         asked = [question for question in questions for _ in range(size)]
         # Sampling and training take their turns in the same memory, with tensors of very different sizes.
         self._policy.device.release_cache()
-        answers = self._generator().answers([one.ids for one in asked], adapter, seeds)
+        answers = self._generator().answers([prompt for prompt in prompts for _ in range(size)], adapter, seeds)
         self._policy.device.release_cache()
         if answers is None:
             raise Abandoned
@@ -79,15 +81,17 @@ class Rollouts:
         grades = self._grades([Case(q.prompt, text, q.expected, q.row) for q, text in zip(asked, texts, strict=True)])
         rewards = sum(reward.weight * grades[reward.name] for reward in self._settings.rewards) + np.zeros(len(asked))
         if step == 1 or (step and 10 * step // self._total != 10 * (step - 1) // self._total):
-            _keep_for_the_report(adapter, step, questions[0].prompt, texts[:size], rewards[:size])
+            _keep_for_the_report(
+                adapter, step, questions[0].prompt, thumbnails_of(prompts[0]), texts[:size], rewards[:size]
+            )
         return [
             Group(
-                [answered(question.ids, ids) for ids in answers[at : at + size]],
+                [answered(prompt, ids) for ids in answers[at : at + size]],
                 {name: values[at : at + size] for name, values in grades.items()},
                 rewards[at : at + size],
                 sum(ids[-1] not in stops for ids in answers[at : at + size]),
             )
-            for at, question in zip(range(0, len(asked), size), questions, strict=True)
+            for at, prompt in zip(range(0, len(asked), size), prompts, strict=True)
         ]
 
     def _generator(self) -> Generator:
@@ -142,7 +146,12 @@ class Rollouts:
 
 
 def _keep_for_the_report(
-    adapter: Adapter, step: int, prompt: str, texts: list[str], rewards: NDArray[np.float64]
+    adapter: Adapter,
+    step: int,
+    prompt: str,
+    thumbnails: list[str] | None,
+    texts: list[str],
+    rewards: NDArray[np.float64],
 ) -> None:
     best = int(rewards.argmax())
     worst = len(rewards) - 1 - int(rewards[::-1].argmin())
@@ -153,6 +162,7 @@ def _keep_for_the_report(
         best_reward=rewards[best],
         worst=texts[worst][:_SHOWN_CHARACTERS],
         worst_reward=rewards[worst],
+        thumbnails=thumbnails,
     )
     adapter.state.rollouts = [*(one for one in adapter.state.rollouts or () if one.step < step), rollout]
 

@@ -83,13 +83,18 @@ def open_run(
     with reporter.waiting("waiting for the other pods' downloads") if inputs and world.nodes > 1 else nullcontext():
         world.barrier()
     inputs = inputs or open_inputs(spec, scratch, plan.model_commit)
+    inputs.pin(plan.contents)
+    if inputs.has_images:
+        _require_unchanged(
+            plan, "processor", inputs.vocabulary.processor.identity(), f"the processor of {spec.model.uri}"
+        )
     earlier = EarlierAdapter(spec.lora, inputs, own / "earlier", plan.init_from_commit) if spec.lora.init_from else None
     if earlier:
         _require_unchanged(plan, "initFrom", earlier.fingerprint(list(plan.trained_rows)), "lora.initFrom")
     return RunConfig(spec, inputs, plan, earlier, dtype)
 
 
-def _require_unchanged(plan: Plan, key: str, fingerprint: str, what: str) -> None:
+def _require_unchanged(plan: Plan, key: str, fingerprint: object, what: str) -> None:
     if plan.contents[key] != fingerprint:
         fix = (
             "restore it, or start a new run (in a cluster: set the annotation lorakeet.dev/requestedAt to a new value)"

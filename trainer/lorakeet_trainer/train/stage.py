@@ -10,6 +10,7 @@ import torch
 from lorakeet.job import Spec
 from lorakeet_trainer.device import gpu_problem, has_gpu_build, usable_gpus
 from lorakeet_trainer.model.inputs import versions_line
+from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.process.signals import on_stop
@@ -95,7 +96,7 @@ class _Stage:
             del run  # Its optimizer's memory goes to the answers.
             if complete and self.spec.scoring:
                 questions = shared_questions(self.folder, world)
-                self._answer(Answering(config, fit, policy, questions, world, self.reporter, self.own), self.folder)
+                self._answer(self._answering(config, fit, policy, questions), self.folder)
             # The first pod to end would make the Job stop the others, while the first rank may still be saving.
             world.barrier()
         return complete
@@ -114,7 +115,7 @@ class _Stage:
             config, fit = opened
             policy = load_base(config, fit, world, self.reporter, self.own)
             with on_stop(world.request_stop):
-                self._answer(Answering(config, fit, policy, questions, world, self.reporter, self.own), self.folder)
+                self._answer(self._answering(config, fit, policy, questions), self.folder)
                 world.barrier()
         return True
 
@@ -126,7 +127,7 @@ class _Stage:
             return True
         config, fit = opened
         policy = load_base(config, fit, world, self.reporter, self.own)
-        answering = Answering(config, fit, policy, questions, world, self.reporter, self.own) if questions else None
+        answering = self._answering(config, fit, policy, questions) if questions else None
         sweeper = Sweeper(
             self.spec, config, fit, policy, sweep, self._tokens, answering, world, self.reporter, self.own
         )
@@ -166,6 +167,9 @@ class _Stage:
         else:
             self.folder.promote(result)
             report.adapter_sha256 = result.adapter_sha256
+
+    def _answering(self, config: RunConfig, fit: Fit, policy: Policy, questions: Questions) -> Answering:
+        return Answering(config, fit, policy, questions, self.world, self.reporter, self.own, self.folder)
 
     def _answer(self, answering: Answering | None, run: RunFolder) -> None:
         if answering:

@@ -12,7 +12,7 @@ from torch import nn
 
 from lorakeet_trainer.device import Device
 from lorakeet_trainer.model.fallback import Notify, fall_back
-from lorakeet_trainer.model.families import is_library_code, is_listed_as_packing
+from lorakeet_trainer.model.families import encodes_images_apart, is_library_code, is_listed_as_packing, within_images
 from lorakeet_trainer.model.layers.attention_trials import HeadShape, try_cudnn, try_flash
 from lorakeet_trainer.model.layers.cudnn_attention import shortest_for_cudnn
 from lorakeet_trainer.model.layers.packed_attention import Packing, packed_attention
@@ -40,16 +40,18 @@ def unpacked(model: nn.Module) -> Iterator[None]:
 
     transformers' own switch fails if an unused tower has no sdpa.
     """
-    held = (vars(module).get("config") for module in model.modules())
-    configs: list[Any] = [config for config in held if getattr(config, "_attn_implementation", None) == PACKED]
+    held: list[Any] = [vars(module).get("config") for module in model.modules()]
+    before = [(config, config._attn_implementation) for config in held if hasattr(config, "_attn_implementation")]
+    configs = [config for config, implementation in before if implementation == PACKED]
     plain = "eager" if any(map(caps_scores, configs)) or has_sinks(model) else "sdpa"
     try:
         for config in configs:
             config._attn_implementation = plain
         yield
     finally:
-        for config in configs:
-            config._attn_implementation = PACKED
+        # A whole model's setting also goes to its tower, whose own comes after it here.
+        for config, implementation in before:
+            config._attn_implementation = implementation
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Attention:
     """Whether a soft cap or sinks leave it to plain torch, over tiles of queries."""
     cudnn: bool = False
     """Whether cuDNN takes the long sequences from the flash kernel."""
+    within_images: tuple[int, bool] | None = None
+    """The id of the tokens that see the rest of their image, and whether they do so only in a sliding window."""
 
     @property
     def packed(self) -> bool:
@@ -91,26 +95,36 @@ def needs_eager_attention(text_config: Any) -> bool:
     return caps_scores(text_config) or attends_both_ways(text_config)
 
 
-def can_pack(skeleton: Any) -> bool:
+def can_pack(skeleton: Any, has_images: bool = False) -> bool:
     """Says whether sequences can lie end to end. A listed family may be configured with layers that would mix them."""
     config = skeleton.config.get_text_config()
     if not (is_listed_as_packing(skeleton.config) and is_library_code(skeleton)) or attends_both_ways(config):
+        return False
+    if has_images and (not encodes_images_apart(skeleton) or (within_images(skeleton.config) and caps_scores(config))):
         return False
     convolves = any(isinstance(one, nn.Conv1d) for block in blocks_of(skeleton).values() for one in block.modules())
     return not convolves and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
 
 
 def choose_attention(
-    wanted: str, skeleton: Any, longest: int, device: Device, dtype: torch.dtype, notify: Notify
+    wanted: str,
+    skeleton: Any,
+    longest: int,
+    device: Device,
+    dtype: torch.dtype,
+    notify: Notify,
+    has_images: bool = False,
 ) -> Attention:
     """Returns what `runtime.attention` stands for with this model, longest example and device, ready to be loaded."""
     config = skeleton.config.get_text_config()
-    if wanted != "eager" and can_pack(skeleton):
+    if wanted != "eager" and can_pack(skeleton, has_images):
         transformers.AttentionInterface.register(PACKED, packed_attention)
         capped = caps_scores(config)
         flash = wanted != "sdpa" and not capped and _takes_flash(_heads_of(skeleton), device, dtype, notify)
         cudnn = flash and wanted == "auto" and _takes_cudnn(_heads_of(skeleton), longest, device, dtype, notify)
-        attention = Attention(PACKED, flash, in_tiles=not flash and (capped or has_sinks(skeleton)), cudnn=cudnn)
+        layers = within_images(skeleton.config) if has_images else None
+        within = (skeleton.config.image_token_id, layers == "sliding") if layers else None
+        attention = Attention(PACKED, flash, not flash and (capped or has_sinks(skeleton)), cudnn, within)
     else:
         attention = Attention("eager" if wanted == "eager" or needs_eager_attention(config) else None)
     lacks_sdpa = attention.in_tiles or attention.implementation == "eager"

@@ -17,6 +17,7 @@ from lorakeet_trainer.model.layers.answer_cache import AnswerCache
 from lorakeet_trainer.model.layers.cudnn_attention import FlashAndCudnn
 from lorakeet_trainer.model.layers.flash_attention import Flash, flash_in_parts
 from lorakeet_trainer.model.layers.heads import heads_in_parts
+from lorakeet_trainer.model.layers.image_attention import ImageBlocks, with_image_blocks
 from lorakeet_trainer.model.layers.shared_prompts import Sharing
 from lorakeet_trainer.model.layers.tiled_attention import Scoring, tiled_attention
 
@@ -39,6 +40,8 @@ class Packing:
     """This is set while answers are sampled."""
     host_edges: Tensor | None = None
     """This is `edges` on the host. It is set where cuDNN takes the long sequences."""
+    images: ImageBlocks | None = None
+    """This is set where the tokens of an image see each other."""
     longest: int = field(init=False)
     """A compiled block reads this and never `lengths`, for each count of which it would be compiled again."""
 
@@ -79,6 +82,9 @@ def packed_attention(
     if packing.sharing:
         query, key, value = (packing.sharing.spread(one) for one in (query, key, value))
     output = _attend(query, key, value, sinks, packing, scaling, sliding_window, dropout, softcap)
+    if packing.images:
+        scoring = Scoring(scaling or query.shape[3] ** -0.5, sliding_window, dropout, softcap)
+        output = with_image_blocks(output, query, key, value, packing.images, scoring)
     return packing.sharing.gathered(output) if packing.sharing else output, None
 
 

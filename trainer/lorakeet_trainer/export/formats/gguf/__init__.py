@@ -11,6 +11,7 @@ import torch
 
 from lorakeet.base import digest
 from lorakeet.data import Dataset
+from lorakeet.errors import Failure, Reason
 from lorakeet.job import Spec
 from lorakeet.output import Quantization, gguf_name
 from lorakeet.recipe import BaseModelSpec
@@ -55,6 +56,9 @@ def gguf_patterns(job_name: str) -> list[str]:
 
 def check_gguf(spec: Spec, inputs: Inputs, notify: Callable[[str, str], None], scratch: Path) -> None:
     """Raises a Failure now, before any training, if a GGUF file could not carry this job's model."""
+    if inputs.has_images:
+        cause = "a GGUF file from Lorakeet has no vision tower, so it could not see the images that this job trains on"
+        raise Failure(Reason.INVALID_SPEC, f"{cause}; remove the GGUF from `output`, and serve the merged model")
     architecture = architecture_of(inputs.skeleton, notify)
     vocabulary = inputs.vocabulary
     unties = not architecture.family.has_own_head and _adapts_an_end(spec, inputs, scratch / "gguf-earlier")
