@@ -40,8 +40,8 @@ def unpacked(model: nn.Module) -> Iterator[None]:
 
     transformers' own switch fails if an unused tower has no sdpa.
     """
-    held: list[Any] = [vars(module).get("config") for module in model.modules()]
-    before = [(config, config._attn_implementation) for config in held if hasattr(config, "_attn_implementation")]
+    held: dict[int, Any] = {id(one): one for one in (vars(module).get("config") for module in model.modules())}
+    before = [(one, one._attn_implementation) for one in held.values() if hasattr(one, "_attn_implementation")]
     configs = [config for config, implementation in before if implementation == PACKED]
     plain = "eager" if any(map(caps_scores, configs)) or has_sinks(model) else "sdpa"
     try:
