@@ -107,6 +107,7 @@ class Vision:
             names = ("pooler_output", "deepstack_features") if "pooler_output" in output else ("last_hidden_state",)
             features = {name: output[name] for name in names if name in output}
             found[image.key] = Encoded(features, processed.tensors.get(_GRID))
+            del output  # It may hold every layer's output, which the next image needs the room of.
         # Writing waits for the device, so it comes once all the work is queued.
         for image in missing if is_frozen else ():
             self._cache.write(image.key, tuple(found[image.key]))
@@ -129,7 +130,10 @@ class Vision:
         if not isinstance(value, Tensor):
             return [self._sent(one) for one in value] if isinstance(value, list | tuple) else value
         dtype = self._dtype if value.is_floating_point() else value.dtype
-        return value.to(self._device.torch_device, dtype, non_blocking=True)
+        value = value.to(dtype)
+        # A copy from memory that is not pinned would wait for the work that is queued on the GPU.
+        source = value.pin_memory() if self._device.has_own_memory else value
+        return source.to(self._device.torch_device, non_blocking=True)
 
 
 def _passing_ready(own: Callable[..., Any]) -> Callable[..., Any]:
