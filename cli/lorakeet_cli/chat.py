@@ -40,7 +40,9 @@ def chat(job: FineTuneJob, arguments: Namespace, out: IO[str]) -> int:
         cause = f"the answers come from {run.run_id}, and {arguments.file}{flags} now describes another run"
         log.warning("warning: %s: %s%s", cause, ", ".join(changes), fix)
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
-        conversation = Conversation(job, run, result, arguments.system, Path(scratch), images)
+        conversation = Conversation(
+            job, run, result, arguments.system, Path(scratch), question.row.images if question else images
+        )
         if not question and (form := conversation.prompt_template):
             fix = f"write your prompts in that form, or have it filled in with {_ROW_EXAMPLE}"
             print(f"It was trained with the template {form!r}; {fix}.", file=sys.stderr)

@@ -29,7 +29,8 @@ from lorakeet_trainer.data.typed_row import read_typed_row
 from lorakeet_trainer.device import device_of_rank
 from lorakeet_trainer.model.inputs import Inputs, most_pixels, open_inputs
 from lorakeet_trainer.model.quantized_checkpoint import QuantizedCheckpoint
-from lorakeet_trainer.model.skeleton import BUILT_IN_KERNELS, auto_class, max_positions
+from lorakeet_trainer.model.skeleton import BUILT_IN_KERNELS, auto_class, head_of, max_positions, name_of
+from lorakeet_trainer.model.towers import vision_linears
 from lorakeet_trainer.storage.run_folder import LATEST, Result, RunFolder
 from lorakeet_trainer.storage.store import Store
 
@@ -120,7 +121,7 @@ class Conversation:
         scratch: Path,
         images: Sequence[Image] = (),
     ) -> None:
-        """The `images` go with the first typed line of each conversation."""
+        """The `images` go with the first typed line of each conversation. A run on text sees only if given any."""
         # The recipe is the run's own, since the manifest may have been edited. Only the manifest can trust code.
         recorded: Json = {
             name: result.spec.get(name) for name in ("model", "method", "tokenizer", "datasets", "output")
@@ -136,7 +137,8 @@ class Conversation:
         inputs.pin(result.inputs)
         if images and (cause := inputs.vocabulary.blindness):
             raise Failure(Reason.INVALID_DATASET, f"{cause}; ask without an image")
-        inputs.has_images = not inputs.vocabulary.blindness  # Any question may bring one, whatever was trained.
+        inputs.has_images |= bool(images)
+        self._has_tower = inputs.has_images
         self._images = list(images)
         inputs.source.fetch(inputs.source.weight_files())
         adapter = run.fetch_adapter(scratch)
@@ -205,6 +207,10 @@ class Conversation:
     def _image_inputs(self, prompt: Tokens) -> Json:
         if not prompt.images:
             return {}
+        if not self._has_tower:
+            raise Failure(
+                Reason.INVALID_DATASET, "this run is on text; give the images when the conversation is opened"
+            )
         processed = self._vocabulary.processor.process([[one.image.pixels() for one in prompt.images]])
         types = {name: torch.from_numpy(np.isin([prompt.ids], ids)).long() for name, ids in processed.marked.items()}
         return dict(transformers.BatchFeature(processed.tensors | types).to(self._model.device, self._model.dtype))
@@ -251,13 +257,13 @@ def _load_base(inputs: Inputs) -> Any:
     options: Json = BUILT_IN_KERNELS | {"use_kernels": False}
     if stored:
         # transformers would fetch kernels to run FP8 and MXFP4, and leaves out experts that bitsandbytes quantized.
-        options |= _loading_options(stored.kind)
+        options |= _loading_options(inputs, stored.kind)
         return QuantizedCheckpoint(inputs, options["dtype"]).load(**options)
-    options |= _loading_options(spec.quantization) | {"trust_remote_code": spec.trust_remote_code}
+    options |= _loading_options(inputs, spec.quantization) | {"trust_remote_code": spec.trust_remote_code}
     return auto_class(inputs.config).from_pretrained(inputs.source.folder, config=inputs.config, **options)
 
 
-def _loading_options(quantization: str) -> Json:
+def _loading_options(inputs: Inputs, quantization: str) -> Json:
     """Returns the options for `from_pretrained`. On a GPU the model is quantized as in training, so that it fits."""
     device = device_of_rank(0)
     device.set_up()
@@ -269,5 +275,8 @@ def _loading_options(quantization: str) -> Json:
         "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype},
     }
     settings = kinds.get(quantization)
+    if settings and inputs.has_images:
+        skeleton = inputs.skeleton
+        settings["llm_int8_skip_modules"] = [name_of(skeleton, head_of(skeleton)), *vision_linears(skeleton)]
     quantized = {"quantization_config": transformers.BitsAndBytesConfig(**settings)} if settings else {}
     return {"dtype": dtype, "device_map": "auto"} | quantized
