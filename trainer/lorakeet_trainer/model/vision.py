@@ -4,9 +4,10 @@ In a family that is listed for it, each image goes through the tower alone, and 
 forward then gets those, and puts them among the tokens in its own way. Any other model gets its processor's batch.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from lorakeet_trainer.model.families import encodes_images_apart
 from lorakeet_trainer.model.feature_cache import FeatureCache
 
 _GRID = "image_grid_thw"  # Qwen's models count an image's positions by this.
+_STRATEGY = "vision_feature_select_strategy"  # In transformers 5.17, Llama 4 has no default for this argument.
 _DECODERS = 4  # So many threads prepare the next images while a GPU encodes one.
 
 
@@ -58,6 +60,8 @@ class Vision:
             self._owner = model.model if hasattr(getattr(model, "model", None), "get_image_features") else model
             self._own_features = self._owner.get_image_features
             self._owner.get_image_features = _passing_ready(self._own_features)
+            if _STRATEGY in inspect.signature(self._own_features).parameters:
+                self._own_features = partial(self._own_features, **{_STRATEGY: getattr(model.config, _STRATEGY, None)})
 
     def inputs(self, sequences: list[Sequence], batch: Batch, is_frozen: bool) -> Json:
         """Returns the inputs to add to those of a batch. With `is_frozen`, the tower has no adapter in this pass."""
@@ -103,9 +107,10 @@ class Vision:
         missing = [image for key, image in images.items() if key not in found]
         for image, processed in zip(missing, self._processed(missing), strict=True):
             output = self._own_features(**self._sent(processed.tensors), return_dict=True)
+            fields = {name: getattr(output, name, None) for name in ("pooler_output", "deepstack_features")}
+            features = {name: value for name, value in fields.items() if value is not None}
             # In transformers 5.17, Llama 4 goes on with the last hidden state, and projects it afterwards.
-            names = ("pooler_output", "deepstack_features") if "pooler_output" in output else ("last_hidden_state",)
-            features = {name: output[name] for name in names if name in output}
+            features = features or {"last_hidden_state": output.last_hidden_state}
             found[image.key] = Encoded(features, processed.tensors.get(_GRID))
             del output  # It may hold every layer's output, which the next image needs the room of.
         # Writing waits for the device, so it comes once all the work is queued.
