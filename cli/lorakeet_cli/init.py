@@ -16,9 +16,11 @@ from lorakeet_cli.paths import with_absolute_paths
 from lorakeet_trainer.check import check
 from lorakeet_trainer.data.proposal import propose_reading, propose_settings
 from lorakeet_trainer.device import gpu_problem, usable_gpus
+from lorakeet_trainer.model.inputs import open_inputs
 from lorakeet_trainer.process.redaction import printable
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.scoring.proposal import propose_scoring
+from lorakeet_trainer.storage.store_errors import misconfiguration_fails
 
 _METHODS = {"dpo": "a chosen and a rejected answer", "kto": "a label that marks each answer as good or bad"}
 _COMMENTS = {
@@ -52,7 +54,7 @@ def init(arguments: Namespace, out: IO[str]) -> int:
 
     named = {field: column for field in ("prompt", "completion") if (column := getattr(arguments, field))}
     dataset |= {"columns": named} if named else {}
-    method, reading = propose_reading(job().spec.datasets[0], job().spec.output)
+    method, reading = propose_reading(job().spec.datasets[0], job().spec.output, lambda: _sees_images(job()))
     spec |= {"method": method} if method else {}
     spec["datasets"] = [{"uri": dataset["uri"]} | reading]
     reporter = Reporter()
@@ -75,7 +77,14 @@ def init(arguments: Namespace, out: IO[str]) -> int:
             f"The rows have {_METHODS[name]}, so it trains with {name.upper()}; remove `method` if that is wrong.",
             file=out,
         )
-    if "template" in reading:
+    if "template" in reading and "columns" in reading:
+        images, prompt = (
+            json.dumps(text, ensure_ascii=False)
+            for text in (reading["columns"]["images"], reading["template"]["prompt"])
+        )
+        said = f"It takes the images from {images}, and asks {prompt}; change `template` there if that is wrong."
+        print(printable(said), file=out)
+    elif "template" in reading:
         print("It makes the prompt from several columns; change `template` there if that is wrong.", file=out)
     elif (columns := reading.get("columns")) and not named:
         read = " and ".join(
@@ -84,6 +93,12 @@ def init(arguments: Namespace, out: IO[str]) -> int:
         print(printable(f"It takes {read}; change `columns` there if that is wrong."), file=out)
     print(*next_steps(file, "preview", "run", "chat"), sep="\n", file=out)
     return 0
+
+
+@misconfiguration_fails()
+def _sees_images(job: FineTuneJob) -> bool:
+    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+        return not open_inputs(job.spec, Path(scratch)).vocabulary.blindness
 
 
 def _as_uri(given: str, folder: Path, hub: bool = False) -> str:

@@ -436,13 +436,49 @@ def test_a_slice_to_evaluate_on_never_overlaps_the_training_rows(imported):
     assert split("train", None).spec.evaluation.datasets[0].split == "test"
 
 
+def test_llama_factorys_images(imported):
+    write("data/sub/calls.json", "[]")
+    index = INDEX | {
+        "talks": {"file_name": "calls.json", "formatting": "sharegpt", "columns": {"messages": "m", "images": "pics"}},
+        "asks": {"file_name": "sub/calls.json", "columns": {"prompt": "q", "response": "a", "images": "pics"}},
+    }
+    frozen = {"freeze_vision_tower": False, "freeze_multi_modal_projector": True, "image_min_pixels": 1024}
+    result = imported(FACTORY | frozen | {"dataset": "talks,calls", "image_max_pixels": 262144}, index=index)
+    assert [(one.columns.images, one.images.max_pixels) for one in result.spec.datasets] == [
+        ("pics", 262144),
+        (None, None),
+    ]
+    assert re.search(r"freeze_vision_tower: .* `lora.targetPattern`.*image_min_pixels", result.under(LOST))
+    assert "projector:" not in result.under(LOST) and not result.under(BLOCKING)
+    result = imported(FACTORY | {"dataset": "asks"}, index=index)
+    [asks] = result.spec.datasets
+    assert asks.template and (asks.columns.images, asks.images.max_pixels) == ("pics", 768 * 768)
+    assert "asks.file_name: images' paths start at media_dir" in result.under(BLOCKING)
+    assert not imported(FACTORY | {"dataset": "asks", "media_dir": "data/sub"}, index=index).under(BLOCKING)
+
+
+@pytest.mark.parametrize(
+    ("settings", "pixels"),
+    [
+        ({}, None),
+        ({"image_size": 512}, 512 * 512),
+        ({"image_size": [64, 32]}, 2048),
+        ({"image_size": 512, "processor_kwargs": {"max_pixels": 5000}}, 5000),
+    ],
+)
+def test_axolotls_images(imported, settings, pixels):
+    result = imported(with_data(type="chat_template") | {"processor_type": "AutoProcessor"} | settings)
+    assert result.spec.datasets[0].images.max_pixels == pixels
+    assert not result.under(BLOCKING) and not result.under(LOST) and "`lora.targetPattern`" in result.under(CHANGED)
+
+
 def test_llama_factorys_index(imported):
     index = {
         "calls": {"hf_hub_url": "birds/calls", "ms_hub_url": "m/c", "subset": "wild", "split": "dev", "num_samples": 5},
         "talks": {
             "file_name": "calls.json",
             "formatting": "sharegpt",
-            "columns": {"messages": "talk", "images": "photos"},
+            "columns": {"messages": "talk", "videos": "films"},
             "tags": {"role_tag": "role", "user_tag": "keeper"},
         },
     }
@@ -451,7 +487,7 @@ def test_llama_factorys_index(imported):
     assert (calls.uri, calls.subset, calls.split, calls.limit) == ("hf://birds/calls", "wild", "dev", 5)
     assert (talks.uri, talks.columns.messages, talks.limit) == ("data/calls.json", "talk", 9)
     assert calls.train_on == talks.train_on == "lastResponse"
-    assert re.findall(r"talks\.[\w.]+", result.under(BLOCKING)) == ["talks.tags.user_tag", "talks.columns.images"]
+    assert re.findall(r"talks\.[\w.]+", result.under(BLOCKING)) == ["talks.tags.user_tag", "talks.columns.videos"]
     online = imported(FACTORY | {"dataset_dir": "ONLINE", "dataset": "birds/songs"})
     assert online.spec.datasets[0].uri == "hf://birds/songs"
 

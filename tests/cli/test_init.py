@@ -7,7 +7,9 @@ import pytest
 from lorakeet import load_manifest
 from lorakeet_trainer.scoring.graders import Case, grade
 from tests.support.hub import files_of, hub
+from tests.support.image_rows import vision_model
 from tests.support.models import CHATML, rows
+from tests.support.pictures import noise, saved
 from tests.support.project import jsonl
 
 PAIRS = [(row["prompt"], row["completion"]) for row in rows(12)]
@@ -127,3 +129,14 @@ def test_the_grader_reads_neither_reasoning_nor_a_turn_that_is_not_trained(proje
     answers = ["<think>Surely.</think> yes", "yes", "<think>Is it\nred?</think>\nno"]
     assert grader.type == "exactMatch"
     assert grade(grader, [Case("red", answer, expected, {}) for answer in answers]) == [1, 1, 0]
+
+
+def test_an_image_folder_is_trained_on_only_by_a_model_that_sees(project):
+    for number in range(12):
+        project.write(f"birds/{number}.png", saved(noise(32, 32, number)))
+    project.write("birds/metadata.csv", table(["file_name", "text"], [(f"{n}.png", "red") for n in range(12)]))
+    ran = project.cli("init", vision_model(project, "llava"), "birds")
+    assert ran.code == 0 and 'the images from "file_name"' in ran.out and "warning" not in ran.log, ran.log
+    assert project.cli("check", "job.yaml", "--json").status["data"]["images"] == 12
+    assert project.cli("init", project.models(), "birds", "-f", "text.yaml").code == 0
+    assert not load_manifest(project.folder / "text.yaml").spec.datasets[0].columns.images

@@ -70,12 +70,12 @@ def test_usual_companions_and_other_splits_are_only_logged(tmp_path, caplog):
 
 
 def test_one_warning_counts_all_files_and_the_log_has_every_name(tmp_path, caplog):
-    pictures = [f"picture-{number}.png" for number in range(300)]
+    archives = [f"archive-{number}.zip" for number in range(300)]
     with caplog.at_level(logging.INFO, "lorakeet_trainer"):
-        warning = read(write(tmp_path, named("a.jsonl", "z.md", *pictures))).warnings["FileIgnored"]
-    shown = warning.count(".png") + 1
-    assert "301 (z.md, picture-0.png" in warning and f"and {301 - shown} more" in warning and len(warning) > 970
-    assert all(name in caplog.text for name in pictures)
+        warning = read(write(tmp_path, named("a.jsonl", "z.md", *archives))).warnings["FileIgnored"]
+    shown = warning.count(".zip") + 1
+    assert "301 (z.md, archive-0.zip" in warning and f"and {301 - shown} more" in warning and len(warning) > 970
+    assert all(name in caplog.text for name in archives)
 
 
 def test_a_glob_names_what_it_nearly_matches(tmp_path):

@@ -3,6 +3,8 @@ import gzip
 import os
 import shutil
 import tempfile
+from datetime import timedelta
+from functools import partial
 
 import datasets
 import huggingface_hub
@@ -11,11 +13,13 @@ import pytest
 from hack.control_plane import write_credentials
 from lorakeet import Reason
 from lorakeet.data import Dataset
+from lorakeet_trainer.data import sources
 from lorakeet_trainer.storage.hub_data import HubData
-from lorakeet_trainer.storage.store import Store
+from lorakeet_trainer.storage.store import Store, StoreUnavailable
 from tests.support.hub import hub
+from tests.support.pictures import asking, parse, png
 from tests.support.project import jsonl
-from tests.support.servers import web_server
+from tests.support.servers import forward, web_server
 
 
 def named(*names):
@@ -54,6 +58,22 @@ def test_files_folders_and_globs(project, folder):
     assert "no file matches" in project.refusal("InvalidDataset", data={"uri": f"{uri}/*.csv"})
     assert "no file or folder at" in project.refusal("InvalidDataset", data={"uri": f"{uri}/A.jsonl"})
     assert "remove them here" in project.refusal("InvalidDataset", data={"uri": f"{uri}/a.jsonl", "split": "test"})
+
+
+def test_images_in_a_bucket(s3, s3_server, monkeypatch):
+    inside = ["../pics/a [1] 5%.png", "..\\pics\\a [1] 5%.png", f"{s3}/pics/a [1] 5%.png"]
+    rows = jsonl(asking(*inside, "2.png", "../../../1.png", "/1.png", "s3://test-other/1.png"))
+    store = Store(s3, Reason.INVALID_DATASET)
+    store.write("data/rows.jsonl", rows.encode())
+    store.write("pics/a [1] 5%.png", png(1))
+    shown = parse(f"{s3}/data").shown
+    assert shown[:3] == ["[1]q|a"] * 3 and "'2.png': there is no such image" in shown[3]
+    assert all("is outside s3://test;" in row for row in shown[4:])
+    with web_server(lambda asked: (503, {}, b"") if ".png" in asked.path else forward(asked, s3_server)) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        monkeypatch.setattr(sources, "Store", partial(Store, patience=timedelta(seconds=0.2)))
+        with pytest.raises(StoreUnavailable):
+            parse(f"{s3}/data", onInvalid="skip")
 
 
 def test_save_to_disk(project, folder):

@@ -68,7 +68,7 @@ def test_a_weight_that_cannot_be_kept_is_named(project):
         ({"content": [{"text": "a", "train": False}, {"text": "b"}]}, "only some of its parts"),
         ({"content": "a", "images": ["cat.png"]}, "only text"),
         ({"parts": [{"fileData": {"fileUri": "cat.png"}}]}, "only text"),
-        ({"content": [{"image": {"format": "png"}}]}, "only text"),
+        ({"content": [{"image": {"format": "png"}}]}, "where an image belongs"),
         ({"content": [{"type": "text", "text": "a", "image": "cat.png"}]}, "only text"),
         ({"content": [{"document": {"name": "a"}}]}, "the keys 'document'"),
         ({"tool_calls": [{"name": "tide", "port": "Oban"}]}, "'port' and no `arguments`"),

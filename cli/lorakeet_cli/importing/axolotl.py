@@ -12,7 +12,7 @@ from lorakeet_cli.importing.axolotl_method import convert_method, method_of
 from lorakeet_cli.importing.locations import Locations, read_limited, without_credentials
 from lorakeet_cli.importing.notes import Fate
 from lorakeet_cli.importing.refusals import require_adapter, require_objective
-from lorakeet_cli.importing.rows import NO_MEDIA
+from lorakeet_cli.importing.rows import FROZEN_VISION, LEAST_PIXELS, OWN_PROCESSOR
 from lorakeet_cli.importing.settings import Known, Settings
 
 _OBJECTIVE_SWITCHES = {
@@ -26,7 +26,9 @@ _TEMPLATES = {"chatml": chat_templates.CHATML, "llama3": chat_templates.LLAMA3}
 _HARMLESS_PLUGINS = re.compile(r"axolotl\.integrations\.(cut_cross_entropy|liger|kernels|expert_parallel|swanlab)\.")
 _KNOWN = (
     Known(Fate.BLOCKING, "gptq", shared.UNREADABLE_WEIGHTS),
-    Known(Fate.LOST, "processor_type processor_kwargs image_* role_boundaries", NO_MEDIA),
+    Known(Fate.LOST, "image_resize_algorithm", "images are scaled with the bicubic filter here", "bicubic"),
+    Known(Fate.LOST, "image_*", OWN_PROCESSOR),
+    Known(Fate.LOST, "role_boundaries", "Lorakeet finds the answers in the chat template itself"),
     Known(Fate.LOST, "relora* jagged_restart_*", "Lorakeet does not merge and restart adapters while it trains"),
     Known(Fate.LOST, "peft peft_init_lora_weights", "adapters start as in plain LoRA here"),
     Known(Fate.LOST, "peft_layers_*", "choose layers with `lora.targetPattern`"),
@@ -90,6 +92,9 @@ def convert(config: Settings, locations: Locations, gpus: int) -> Json:
     _refuse_other_training(config)
     objective = convert_method(config, method) if method else None
     datasets, held_out, entries = convert_data(config, locations, method)
+    images = _images(config)
+    for dataset in (*datasets, *held_out.get("datasets", ())):
+        dataset["images"] = images
     if config.peek("test_datasets") and held_out:
         config.note_if_set(Fate.INERT, "val_set_size", "test_datasets takes its place")
     gpus, replicas = _gpus(config, gpus)
@@ -123,6 +128,27 @@ def _refuse_other_training(config: Settings) -> None:
         if config.take(key):
             require_objective(config, key, objective)
     require_adapter(config, "adapter", config.text("adapter") or "full")
+
+
+def _images(config: Settings) -> Json:
+    """Returns each data set's `images`, and accounts for the other settings of a run on images."""
+    if config.peek("processor_type"):
+        why = "the model's own processor is used, and images' paths start at the data file's folder here"
+        config.note(Fate.CHANGED, "processor_type", why)
+        if config.peek("lora_target_linear") and not config.peek("freeze_mm_modules"):
+            config.note(Fate.CHANGED, "lora_target_linear", FROZEN_VISION)
+    options = config.section("processor_kwargs")
+    caps = [options.whole("max_pixels", least=LEAST_PIXELS)]
+    options.finish([Known(Fate.LOST, "*", OWN_PROCESSOR)])
+    if config.peek("image_size"):
+        is_list = isinstance(config.peek("image_size"), list)
+        sides = config.numbers("image_size") if is_list else [config.whole("image_size", least=1) or 1] * 2
+        if len(sides) != 2 or min(sides) < 1:
+            raise config.wrong("image_size", "must be a number of pixels, or a list of a width and a height")
+        why = "`images.maxPixels` scales larger images down to as many pixels, and neither pads nor stretches them"
+        config.note(Fate.CHANGED, "image_size", why)
+        caps.append(max(int(math.prod(sides)), LEAST_PIXELS))
+    return {"maxPixels": min(filter(None, caps), default=None)}
 
 
 def _gpus(config: Settings, given: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from lorakeet_cli.importing.llama_factory_method import convert_method
 from lorakeet_cli.importing.locations import Locations
 from lorakeet_cli.importing.notes import Fate
 from lorakeet_cli.importing.refusals import require_adapter, require_objective
-from lorakeet_cli.importing.rows import NO_MEDIA
+from lorakeet_cli.importing.rows import FROZEN_VISION, NO_MEDIA, OWN_PROCESSOR
 from lorakeet_cli.importing.settings import Known, Settings
 
 _TEMPLATES = {
@@ -20,8 +20,13 @@ _TEMPLATES = {
 }
 _TRACKERS = ("wandb", "mlflow", "tensorboard")
 _KNOWN = (
-    Known(Fate.LOST, "image_* video_* audio_* use_audio_in_video crop_to_patches media_dir", NO_MEDIA),
-    Known(Fate.LOST, "freeze_vision_tower freeze_multi_modal_projector", "only the text model is adapted here", True),
+    Known(Fate.INERT, "image_max_pixels media_dir", "no data set has images"),
+    Known(Fate.LOST, "image_* crop_to_patches", OWN_PROCESSOR),
+    Known(Fate.LOST, "video_* audio_* use_audio_in_video", NO_MEDIA),
+    Known(Fate.LOST, "freeze_vision_tower freeze_multi_modal_projector", FROZEN_VISION, True),
+    Known(
+        Fate.LOST, "freeze_language_model", "to adapt only the vision tower, match it in `lora.targetPattern`", False
+    ),
     Known(Fate.LOST, "pissa_*", "adapters start as in plain LoRA here"),
     Known(Fate.LOST, "*galore* *apollo* *badam* use_adam_mini use_muon", "the optimizer is AdamW here"),
     Known(Fate.LOST, "mix_strategy", "data sets are shuffled together here, each by its `weight`", "concat"),

@@ -14,6 +14,7 @@ from lorakeet_cli.importing.settings import Known, Settings
 _INDEX = "dataset_info.json"
 _MAX_INDEX_BYTES = 16 << 20
 _REMOTE = "REMOTE:"
+_USUAL_PIXELS = 768 * 768
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
 # A stage reads these of an entry's columns as these fields, beside the prompt and the response.
 _FEEDBACK = {"dpo": {"chosen": "chosen", "rejected": "rejected"}, "kto": {"kto_tag": "desirable"}}
@@ -22,7 +23,8 @@ _KNOWN = (
     Known(Fate.INERT, "ms_hub_url om_hub_url file_name file_sha1 script_url", "the rows are read from another source"),
 )
 _KNOWN_COLUMNS = (
-    Known(Fate.BLOCKING, "images videos audios", rows.NO_MEDIA),
+    Known(Fate.BLOCKING, "videos audios", rows.NO_MEDIA),
+    Known(Fate.LOST, "images", "plain text has no images here; use `stage: sft`, with a prompt and a response"),
     Known(Fate.LOST, "kto_tag", "all answers count as good; leave out the others with `where`"),
     Known(Fate.INERT, "prompt query response history messages system tools chosen rejected", "not read there either"),
 )
@@ -93,6 +95,8 @@ class Catalogue:
         subset = entry.text("subset") if is_folder else None
         datasets = [rows.in_source(uri, is_folder, part, subset) for part in rows.splits(entry, "split")]
         reading = self._reading(entry)
+        if reading.get("columns", {}).get("images"):
+            reading["images"] = self._images(entry)
         for dataset in datasets:
             limit = min(filter(None, [*limits, dataset.get("limit")]), default=None)
             if limit and (weight := dataset.get("weight")):  # The share is taken of the rows within the limit.
@@ -100,6 +104,25 @@ class Catalogue:
             dataset |= {"limit": limit} | reading
         entry.finish(_KNOWN)
         return datasets
+
+    def _images(self, entry: Settings) -> Json:
+        """Returns the `images` of an entry that has some."""
+        config = self._config
+        media = config.text("media_dir")
+        if file := entry.peek("file_name"):
+            path = str(PurePosixPath(self._folder, str(file)))
+            found = self._locations.find(path)
+            start = self._locations.find(media or self._folder)
+            if found and (found if found.is_dir() else found.parent).resolve() != (start and start.resolve()):
+                why = (
+                    "images' paths start at media_dir there, which is dataset_dir if unset, and at the data file's "
+                    "folder here; move the data file there, or change the paths"
+                )
+                entry.note(Fate.BLOCKING, "file_name", why)
+        elif media:
+            config.note(Fate.LOST, "media_dir", "images' paths start at the data file's folder here")
+        most = config.whole("image_max_pixels", least=rows.LEAST_PIXELS)
+        return {"maxPixels": config.or_default("image_max_pixels", most, _USUAL_PIXELS)}
 
     def _source(self, entry: Settings) -> tuple[str, bool]:
         """Returns an entry's URI, and whether that has splits."""
@@ -144,6 +167,8 @@ class Catalogue:
         else:
             answers = feedback if self._stage == "dpo" else {"completion": named("response")["response"]} | feedback
             reading = self._pair(columns, named("prompt", "query", "system", "history", "tools"), answers)
+        if self._stage != "pt" and (images := columns.text("images")):
+            reading["columns"] = reading.get("columns", {}) | {"images": images}
         columns.finish(_KNOWN_COLUMNS)
         return reading
 

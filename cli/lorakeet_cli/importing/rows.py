@@ -7,7 +7,10 @@ from lorakeet.base import Json
 from lorakeet_cli.importing.notes import Fate
 from lorakeet_cli.importing.settings import Settings
 
-NO_MEDIA = "Lorakeet trains on text alone; leave out the data with images, audio or video"
+NO_MEDIA = "Lorakeet trains on text and images; leave out the data with audio or video"
+OWN_PROCESSOR = "the model's processor has its own settings here, and `images.maxPixels` caps the resolution"
+FROZEN_VISION = "the vision tower and the projector are frozen here; to adapt them, match them in `lora.targetPattern`"
+LEAST_PIXELS = 1024
 _MOST_DATASETS = 32
 _SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d{1,12}(?:\.\d{1,12})?%?)?:(-?\d{1,12}(?:\.\d{1,12})?%?)?\])?")
 # These are Jinja's own words, and the name of the whole row.

@@ -4,7 +4,6 @@ import re
 import time
 import urllib.error
 import urllib.request
-from functools import cache
 from http.client import HTTPException, IncompleteRead, InvalidURL
 from urllib.parse import quote
 
@@ -25,7 +24,6 @@ class Refused(Exception):
         self.status = status
 
 
-@cache
 def _opener() -> urllib.request.OpenerDirector:
     """Returns a client that a redirect can lead only to another web address."""
     request = urllib.request

@@ -75,7 +75,7 @@ def source_of(value: Any, what: str, unused: Unused) -> Source | None:
         raise BadRow(f"{what} holds {found} where an image belongs; {_FIX}")
     keys = Keys(value)
     source = take_source(keys, what, unused)
-    if not source and (others := [name for name, item in keys.rest().items() if has_value(item)]):
+    if not source and (others := [name for name, item in value.items() if has_value(item)]):
         raise BadRow(f"{what} holds an object with {', '.join(map(repr, others[:10]))} where an image belongs; {_FIX}")
     unused.keys(keys.rest(), "an image")
     return source

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from contextlib import closing
 
 from lorakeet.base import Json
@@ -11,29 +12,99 @@ from lorakeet.method import LEARNING_RATE
 from lorakeet.output import Output
 from lorakeet_trainer.data.answer_reader import NoPrompt
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.file_names import is_image
+from lorakeet_trainer.data.markers import MARKER
+from lorakeet_trainer.data.media_columns import image_columns, without_images
 from lorakeet_trainer.data.preference_rows import PairReader
 from lorakeet_trainer.data.rows import raw_rows
 from lorakeet_trainer.data.shapes import RowReader
-from lorakeet_trainer.data.suggestions import answer_column, ends_with_answer, guess_columns, is_likely_answer
-from lorakeet_trainer.data.values import key_name
+from lorakeet_trainer.data.suggestions import (
+    answer_column,
+    caption_template,
+    ends_with_answer,
+    guess_columns,
+    is_likely_answer,
+)
+from lorakeet_trainer.data.unused import has_value
+from lorakeet_trainer.data.values import folded, key_name
 from lorakeet_trainer.data.verdicts import verdict_of
 
 _SAMPLE_ROWS = 1000
+_SAMPLE_CHARACTERS = 64 << 20  # Rows may hold images.
 _ENOUGH_STEPS = 60  # Fewer steps rarely change how a model answers.
 _MOST_EPOCHS = 5
 _LARGE_MODEL_BYTES = 20e9
 
 
-def propose_reading(dataset: Dataset, output: Output) -> tuple[Json | None, Json]:
-    """Returns the `method` that a data set is for, and its likeliest `columns` or `template`. Each may be empty."""
+def propose_reading(
+    dataset: Dataset, output: Output, sees_images: Callable[[], bool] = lambda: False
+) -> tuple[Json | None, Json]:
+    """Returns the `method` that a data set is for, and its likeliest `columns` or `template`. Each may be empty.
+
+    `sees_images` says whether the model does, and is called only for data with a column of images.
+    """
+    sample = _sample(dataset, output)
+    column = _image_column(sample, dataset)
+    if not (column and sees_images()):
+        return _propose(dataset, sample)
+    is_recognised = any(image_columns(row, [column]) for row in sample if column in row)
+    sample = [{name: value for name, value in without_images(row).items() if name != column} for row in sample]
+    method, reading = _propose(dataset, sample)
+    if caption := None if method else _caption_column(dataset, sample[0], reading):
+        reading = {"template": caption_template(caption)}
+    if "template" in reading or not is_recognised:
+        reading["columns"] = reading.get("columns", {}) | {"images": column}
+    return method, reading
+
+
+def _sample(dataset: Dataset, output: Output) -> list[Json]:
     reader = RowReader(dataset, lambda *_: None)
     pairs = PairReader(dataset, lambda *_: None)
 
     def is_header(names: list[str]) -> bool:
         return reader.is_header(names) or pairs.is_header(names)
 
+    sample = []
+    size = 0
     with closing(raw_rows(dataset, output, is_header, set(), lambda *_: None)) as rows:
-        sample = [row for _, row in itertools.islice(rows, _SAMPLE_ROWS) if isinstance(row, dict)]
+        for _, row in itertools.islice(rows, _SAMPLE_ROWS):
+            sample += [row] if isinstance(row, dict) else []
+            if (size := size + len(str(row))) > _SAMPLE_CHARACTERS:
+                break
+    return sample
+
+
+def _image_column(sample: list[Json], dataset: Dataset) -> str | None:
+    """Returns the column that holds the rows' images, going by its name or else by its values."""
+    for row in sample:
+        names = [name for name in row if name not in dataset.columns.dump().values() and has_value(row[name])]
+        if known := image_columns(row, names):
+            return known[0]
+        for name in names:
+            first = row[name][0] if isinstance(row[name], list) else row[name]
+            if isinstance(first, dict) and first.keys() <= {"bytes", "path"} and is_image(str(first.get("path"))):
+                return name
+            # Any row may mention an image's file, so it counts only in an image folder's layout, or beside a marker.
+            if isinstance(first, str) and is_image(first) and (name == "file_name" or MARKER in str(row)):
+                return name
+    return None
+
+
+def _caption_column(dataset: Dataset, row: Json, reading: Json) -> str | None:
+    """Returns the column of a row that has only one text beside its images."""
+    if reading:
+        columns = reading.get("columns", {})
+        is_only_answer = columns.keys() == {"completion"} and not RowReader(dataset, lambda *_: None).shape_of(
+            list(row)
+        )
+        return columns["completion"] if is_only_answer else columns.get("text")
+    is_text = RowReader(dataset, lambda *_: None).shape_of(list(row)) == "text"
+    return next(name for name in row if folded(name) == "text") if is_text else None
+
+
+def _propose(dataset: Dataset, sample: list[Json]) -> tuple[Json | None, Json]:
+    reader = RowReader(dataset, lambda *_: None)
+    pairs = PairReader(dataset, lambda *_: None)
     named = dataset.columns.dump()
     if sample and not dataset.columns.completion and pairs.has_pair(list(sample[0])):
         columns = named or _prompt_of_pairs(sample[0], pairs)
@@ -85,7 +156,7 @@ def _reading(dataset: Dataset, sample: list[Json], columns: dict[str, str]) -> J
     except BadRow:
         pass  # The check reports it. A template could hide it, so none is proposed.
     else:
-        if template := reader.suggested_template():
+        if not reader.image_column and (template := reader.suggested_template()):
             return {"template": template}
     return {"columns": columns} if columns else {}
 

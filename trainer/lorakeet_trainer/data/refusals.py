@@ -3,6 +3,7 @@
 from lorakeet.base import Json
 from lorakeet_trainer.data.content import medium_of
 from lorakeet_trainer.data.errors import BadRow
+from lorakeet_trainer.data.image_sources import IMAGE_NAMES
 from lorakeet_trainer.data.media_columns import holds_media
 from lorakeet_trainer.data.suggestions import chosen_answers, filter_on
 from lorakeet_trainer.data.values import as_number, key_name
@@ -29,7 +30,8 @@ def refuse_preferences(row: Json) -> None:
 
 def refuse_media(name: str, row: Json) -> None:
     """Refuses a column with sound, video or other media that a row's answer is about, and that is not read."""
-    if holds_media(name, row):
+    # A second column of images is often the first one's paths or addresses, so it is only named as unused.
+    if holds_media(name, row) and key_name(name) not in IMAGE_NAMES:
         medium = medium_of(key_name(name))
         cause = f"which is {medium}, and only text and images" if medium else "and only text and image files"
         raise BadRow(f"the row has {name!r}, {cause} can be trained on; {_without(name)}")

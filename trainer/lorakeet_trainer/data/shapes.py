@@ -194,8 +194,7 @@ class RowReader:
         for name in self.take_images(row, others, parsed):
             if not has_value(row[name]):
                 continue
-            # A second column of images is often the first one's paths or addresses, so it is only named as unused.
-            if parsed.kind != "text" and not self._template and not image_columns(row, [name]):
+            if parsed.kind != "text" and not self._template:
                 refusals.refuse_media(name, row)
             if self._is_read_elsewhere(name):
                 continue

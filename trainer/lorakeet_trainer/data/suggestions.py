@@ -125,6 +125,11 @@ def guess_template(row: Json, columns: dict[str, str], unused: list[str]) -> dic
     return system | {"prompt": prompt, "completion": f"{{{{ {_variable(fields['completion'])} }}}}"}
 
 
+def caption_template(column: str) -> dict[str, str]:
+    """Returns a `template` for rows that have only an image and a text about it."""
+    return {"prompt": "Describe the image.", "completion": f"{{{{ {_variable(column)} }}}}"}
+
+
 def _prompt_with(prompt: str, others: list[str]) -> str:
     """Returns the Jinja for a prompt, with those of the other columns that belong in it."""
     before = [_if_present(name, "", "\n\n") for name in others if folded(name) in _BEFORE_PROMPT]
