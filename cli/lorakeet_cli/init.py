@@ -56,7 +56,9 @@ def init(arguments: Namespace, out: IO[str]) -> int:
     dataset |= {"columns": named} if named else {}
     method, reading = propose_reading(job().spec.datasets[0], job().spec.output, lambda: _sees_images(job()))
     spec |= {"method": method} if method else {}
-    spec["datasets"] = [{"uri": dataset["uri"]} | reading]
+    spec["datasets"] = [
+        {"uri": dataset["uri"]} | reading | ({"images": {"fetch": True}} if arguments.download_images else {})
+    ]
     reporter = Reporter()
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
         check(job(), reporter, Path(scratch), write=False)

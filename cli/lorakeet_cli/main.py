@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("--output", metavar="URI", help="where runs go (default: output/NAME beside the manifest)")
     for part in ("prompt", "completion"):
         init.add_argument(f"--{part}", metavar="COLUMN", help=f"the column with the {part} (default: a guess)")
+    init.add_argument("--download-images", action="store_true", help="let the rows name images by URL (images.fetch)")
     summary = "write a manifest from an Axolotl or LLaMA-Factory configuration"
     importing = commands.add_parser("import", help=summary, description=summary)
     importing.add_argument("config", type=Path, metavar="CONFIG", help="the other trainer's YAML file")

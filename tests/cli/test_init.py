@@ -11,6 +11,7 @@ from tests.support.image_rows import vision_model
 from tests.support.models import CHATML, rows
 from tests.support.pictures import noise, saved
 from tests.support.project import jsonl
+from tests.support.servers import web_server
 
 PAIRS = [(row["prompt"], row["completion"]) for row in rows(12)]
 
@@ -140,3 +141,12 @@ def test_an_image_folder_is_trained_on_only_by_a_model_that_sees(project):
     assert project.cli("check", "job.yaml", "--json").status["data"]["images"] == 12
     assert project.cli("init", project.models(), "birds", "-f", "text.yaml").code == 0
     assert not load_manifest(project.folder / "text.yaml").spec.datasets[0].columns.images
+
+
+def test_images_are_downloaded_only_with_the_flag(project):
+    with web_server(lambda _: (200, {}, saved(noise(32, 32, 0)))) as address:
+        project.write("web.jsonl", jsonl(row | {"image": f"{address}/a.png"} for row in rows(12)))
+        refused = project.cli("init", vision_model(project, "llava"), "web.jsonl")
+        assert refused.code == 2 and "images.fetch" in refused.log
+        assert project.cli("init", vision_model(project, "llava"), "web.jsonl", "--download-images").code == 0
+    assert load_manifest(project.folder / "job.yaml").spec.datasets[0].images.fetch
