@@ -94,6 +94,11 @@ else
 bench-gpu: install
 endif
 
+bench-memory:  ## The memory estimate against a CPU's peaks
+bench-merge:  ## The time and memory of a merge, a GGUF file and a push
+bench-data:  ## The check's speed and memory as the data grows
+bench-controller:  ## The operator with many jobs
+bench-scoring:  ## Answering against transformers' own generation
 bench-memory bench-merge bench-data bench-controller bench-scoring:
 	$(ANYWHERE) -m benchmarks.$(@:bench-%=%)
 
