@@ -110,11 +110,17 @@ class Footprint(Model):
     sampling_cache: Size = 0
     """The keys and values of the longest answer that GRPO samples, with its prompt."""
     image_work: Size | None = None
-    """What the vision tower takes for a moment, for the largest image. These three are unset without images."""
+    """What the vision tower takes for a moment, for the largest image. All of these are unset without images."""
+    image_token_work: Size | None = None
+    """What it takes instead for each of their tokens, if a micro-batch's images go through it together."""
     image_activations: Size | None = None
     """What the tower keeps of one token of an image for the backward pass, with the image's features."""
-    image_disk: Size | None = None
-    """The images' files, and the features that are kept of them."""
+    image_tokens: Size | None = None
+    """The number of tokens in the largest image, if a smaller one would have fewer."""
+    image_files: Size | None = None
+    """The images' files, which are stored with the tokens."""
+    image_cache: Size | None = None
+    """The images' features that a node keeps on its disk."""
 
     def block_sizes(self) -> list[int]:
         """Returns the frozen weights of each block, taken to be alike where they are not listed."""
@@ -239,10 +245,11 @@ def activations(
     at_loss = min(targets, most_logits) * footprint.logit_copies * footprint.logits
     at_loss += 2 * targets * footprint.block_input * (targets > most_logits)
     in_block = tokens * (gradients + whole * (recomputed == len(blocks))) if blocks else 0
-    if head and footprint.image_work:
+    if head and footprint.image_activations:
         # The tower runs before the blocks have kept anything, and its backward pass after they have let go of it.
-        in_block = max(in_block, footprint.image_work - tokens * kept)
-        kept += footprint.image_activations or 0
+        tower = footprint.image_work or tokens * (footprint.image_token_work or 0)
+        in_block = max(in_block, tower - tokens * kept)
+        kept += footprint.image_activations
     return Activations(
         kept=tokens * kept,
         in_block=in_block,

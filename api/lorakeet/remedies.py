@@ -18,6 +18,7 @@ from lorakeet.strategy import choose_layout
 
 _LENGTH_STEP = 128  # Advised lengths are multiples of this.
 _MOST_NODES = 32
+_SMALLER_IMAGES = 1 / 16  # Smaller images are advised if this share of the pixels would fit.
 _AFTER_A_MISS = 0.85  # A job that ran out where the plan had room must come down to this share of its plan.
 
 
@@ -130,21 +131,36 @@ def _with_cap(trial: Trial, room: float) -> Trial:
     return _offload(capped) or capped
 
 
+def _at_length(trial: Trial, length: int) -> Footprint:
+    """Returns the footprint that the job would have if no example were longer than this."""
+    before = trial.footprint
+    step = length * (before.step_examples or trial.spec.training.batch_size)
+    shorter = {
+        "longest_tokens": length,
+        "step_tokens": min(before.step_tokens, step),
+        "largest_step_tokens": min(before.largest_step_tokens, step),
+        "most_targets": min(before.most_targets, length),
+    }
+    return before.model_copy(update=shorter)
+
+
+def _shrink_images(trial: Trial) -> Trial | None:
+    """Returns the trial with much smaller images. The longest example is taken to have the largest one."""
+    before = trial.footprint
+    if not before.image_tokens:
+        return None
+    saved = int(min(before.image_tokens, before.longest_tokens) * (1 - _SMALLER_IMAGES))
+    work = math.ceil((before.image_work or 0) * _SMALLER_IMAGES)
+    footprint = _at_length(trial, before.longest_tokens - saved).model_copy(update={"image_work": work})
+    return trial.after("lower images.maxPixels", footprint=footprint)
+
+
 def _shorten(trial: Trial) -> Trial | None:
     """Returns the trial at the greatest length that fits."""
 
     def at(length: int) -> Trial:
-        before = trial.footprint
-        step = length * (before.step_examples or trial.spec.training.batch_size)
-        shorter = {
-            "longest_tokens": length,
-            "step_tokens": min(before.step_tokens, step),
-            "largest_step_tokens": min(before.largest_step_tokens, step),
-            "most_targets": min(before.most_targets, length),
-        }
-        footprint = before.model_copy(update=shorter)
         spec = trial.edited("training", max_length=length)
-        return trial.after(f"lower training.maxLength to {length}", spec=spec, footprint=footprint)
+        return trial.after(f"lower training.maxLength to {length}", spec=spec, footprint=_at_length(trial, length))
 
     lengths = range(_LENGTH_STEP, trial.footprint.longest_tokens, _LENGTH_STEP)
     fitting = bisect.bisect_left(lengths, True, key=lambda length: not at(length).fits)
@@ -191,7 +207,7 @@ _SETTINGS: tuple[Change, ...] = (
     _offload,
     _lift_the_memory_limit,
 )
-_AMOUNTS: tuple[Change, ...] = (_cap_the_weights, _shorten, _add_gpus, _shard)
+_AMOUNTS: tuple[Change, ...] = (_cap_the_weights, _shrink_images, _shorten, _add_gpus, _shard)
 
 
 def _fitting(trial: Trial, changes: tuple[Change, ...]) -> Iterator[Trial]:

@@ -71,7 +71,10 @@ def scratch_bytes(spec: Spec, footprint: Footprint | None, cache_claim: str) -> 
         return 0
     scheme = split_uri(spec.model.uri)[0]
     elsewhere = cache_claim or scheme in ("", "pvc") or (scheme == "hf" and _has_own_hub_cache(spec))
-    return (0 if elsewhere else footprint.download) + int(disk_bytes(spec, footprint)) + (footprint.image_disk or 0)
+    # The images lie with the tokens in the output, and are read in place where that is mounted.
+    copied = None if split_uri(spec.output.uri)[0] in ("", "pvc") else footprint.image_files
+    images = (copied or 0) + (footprint.image_cache or 0)
+    return (0 if elsewhere else footprint.download) + int(disk_bytes(spec, footprint)) + images
 
 
 def _claim_name(volume: Json) -> str | None:

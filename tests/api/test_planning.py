@@ -229,7 +229,9 @@ class TestEstimate:
         assert "nf4" not in advice(spec_of(), footprint, cards(1, 16))  # It does not say what nf4 would save.
 
     def test_the_largest_footprint_fits_a_termination_message(self):
-        footprint = model(scale=4, uneven_blocks=[40_000_000_000 + index for index in range(128)])
+        optional = (name for name, field in Footprint.model_fields.items() if field.default in (0, None))
+        sizes = {name: 40_000_000_000 for name in optional if Footprint.model_fields[name].annotation is not bool}
+        footprint = model(scale=4, **sizes | {"uneven_blocks": [40_000_000_000 + index for index in range(128)]})
         report = Report.model_validate(reports.checked(footprint=footprint.dump(), message="x" * 4000))
         assert Report.parse(report.to_termination_message()).footprint == footprint
 
@@ -270,6 +272,15 @@ class TestAdvice:
         spec = spec_of("nf4", {"gpuMemory": "16Gi"})
         assert fits(spec, model("nf4", length=length)) and not fits(spec, model("nf4", length=length + 128))
         assert "nf4" not in text and "offload" not in text  # The activations alone are too large.
+
+    def test_smaller_images_are_advised_only_where_they_would_help(self):
+        def advised(gib, **sizes):
+            return "lower images.maxPixels" in advice(spec_of(), model(image_activations=16384, **sizes), cards(1, gib))
+
+        assert advised(24, image_work=12 * GIB, image_tokens=1024)
+        assert advised(24, image_token_work=2**23, image_tokens=2000)
+        assert not advised(24, image_work=12 * GIB)  # This processor gives every image one size.
+        assert not advised(16, image_work=GIB // 8, image_tokens=256)  # The weights alone are too large.
 
     def test_a_model_that_is_always_eager_is_not_told_to_change_that(self):
         spec = spec_of(attention="eager")

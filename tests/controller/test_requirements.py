@@ -9,8 +9,11 @@ from kubernetes.utils import parse_quantity
 
 from lorakeet.base import quantity_value
 from lorakeet.manifest import parse_job
+from lorakeet.memory import Footprint
+from lorakeet_operator.mounts import scratch_bytes
 from lorakeet_operator.settings import Settings
 from tests.support.manifests import manifest
+from tests.support.reports import FOOTPRINT
 from tests.support.simulation import Simulation
 
 QUEUE = "kueue.x-k8s.io/queue-name"
@@ -79,6 +82,13 @@ def test_a_jobs_own_amounts_win_over_the_defaults_and_the_trainer_is_told_its_sh
     assert told(train)["resources"] == {"cpu": "2", "memory": "9Gi"}
     assert told(jobs(defaults, startTimeoutSeconds=5)[1])["resources"] == {"cpu": "2", "memory": "4Gi"}
     assert not told(train).keys() & {"helperPods", "startTimeoutSeconds"}
+
+
+@pytest.mark.parametrize(("output", "gib"), [("s3://bucket/out", 7), ("pvc://claim/out", 2), ("/mnt/out", 2)])
+def test_images_take_the_nodes_disk_only_if_they_are_downloaded_and_their_features_always(output, gib):
+    spec = parse_job(manifest(output={"uri": output})).spec
+    images = Footprint.model_validate(FOOTPRINT | {"imageFiles": 5 * 2**30, "imageCache": 2 * 2**30})
+    assert scratch_bytes(spec, images, "") - scratch_bytes(spec, Footprint.model_validate(FOOTPRINT), "") == gib * 2**30
 
 
 def test_a_queued_job_asks_for_no_disk_unless_it_says_so():

@@ -2878,19 +2878,35 @@ spec:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
-                        description: What the vision tower takes for a moment, for the largest image. These three are unset
+                        description: What the vision tower takes for a moment, for the largest image. All of these are unset
                           without images.
+                      imageTokenWork:
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                        description: What it takes instead for each of their tokens, if a micro-batch's images go through
+                          it together.
                       imageActivations:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                         description: What the tower keeps of one token of an image for the backward pass, with the image's
                           features.
-                      imageDisk:
+                      imageTokens:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
-                        description: The images' files, and the features that are kept of them.
+                        description: The number of tokens in the largest image, if a smaller one would have fewer.
+                      imageFiles:
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                        description: The images' files, which are stored with the tokens.
+                      imageCache:
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                        description: The images' features that a node keeps on its disk.
                     required:
                     - blockCount
                     - blockWeights

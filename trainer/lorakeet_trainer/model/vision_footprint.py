@@ -1,18 +1,22 @@
 """Counts the memory and the disk that images take, from the shapes of a vision tower's layers."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+import PIL.Image
+from torch import Tensor, nn
 
 from lorakeet_trainer.model.families import encodes_images_apart, family_of, within_images
 from lorakeet_trainer.model.lora import trained_whole
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import first_layer_config, is_text
 from lorakeet_trainer.model.towers import is_vision, tower_blocks
+from lorakeet_trainer.storage.run_folder import ImageSizes
 
 _MOST_CACHED = 16 * 2**30
 _FILE_OVERHEAD = 4096  # A file of features has its own header.
+_SMALL_IMAGE = (64, 48)
+_TOLD_THE_SIZE = ("idefics3", "smolvlm")  # Their processors enlarge every image, but not past `images.maxPixels`.
 
 
 def tower_parameters(config: RunConfig) -> int:
@@ -48,36 +52,65 @@ def cached_bytes(config: RunConfig) -> int:
     )
 
 
+class _Tower(NamedTuple):
+    """What a tower takes for one patch, in values of the model's type."""
+
+    kept: float
+    """This waits for the backward pass."""
+    forward: float
+    backward: float
+    """This and `forward` come on top of what is kept, each for a moment."""
+
+
+def _tower(config: RunConfig) -> _Tower:
+    skeleton = config.inputs.skeleton
+    blocks = list(tower_blocks(skeleton).values())
+    shapes = [layer.weight.shape for block in blocks[:1] for layer in block.modules() if isinstance(layer, nn.Linear)]
+    hidden = min((inputs for _, inputs in shapes), default=0)
+    inner = max((inputs for _, inputs in shapes), default=0)
+    # An MLP holds two tensors of its inner width at once, or three if it is gated.
+    wide = inner * (1 + sum(outputs == inner for outputs, _ in shapes))
+    # Qwen's towers, which have one layer for queries, keys and values, rotate those in float32.
+    rotates = any(outputs == 3 * hidden for outputs, _ in shapes)
+    pixels = _patch_values(skeleton)
+    inputs = hidden * len(blocks)
+    forward = pixels + wide + hidden * (6 + 10 * rotates)
+    if not adapts_vision(config):
+        # LLaVA and its kin keep the layers' outputs, to take an earlier one than the last.
+        return _Tower(0, forward + inputs * (getattr(skeleton.config, "vision_feature_layer", -1) != -1), 0)
+    outside = pixels + hidden * (4 + 10 * rotates)
+    block = sum(map(sum, shapes)) + hidden * (3 + 4 * rotates)
+    if config.spec.runtime.activation_checkpointing == "never":
+        return _Tower(outside + len(blocks) * block, wide, wide)
+    return _Tower(outside + inputs, forward, block + wide - inner / 2)
+
+
 def image_sizes(config: RunConfig) -> dict[str, Any]:
     """Returns the fields of a `Footprint` that are about images."""
     if not (images := config.plan.images):
         return {}
     skeleton = config.inputs.skeleton
     item_size = config.dtype.itemsize
-    blocks = list(tower_blocks(skeleton).values())
-    widths = [layer.weight.shape for block in blocks[:1] for layer in block.modules() if isinstance(layer, nn.Linear)]
-    hidden = min((inputs for _, inputs in widths), default=0)
-    widest = max((outputs for outputs, _ in widths), default=0)
-    patch = _patch_values(skeleton)
-    # These are the bytes for each patch. LLaVA and its kin keep every layer's output, to choose from.
-    inputs = item_size * hidden * len(blocks)
-    forward = item_size * (3 * widest + 6 * hidden + 2 * patch)
-    whole_block = item_size * (sum(outputs + 2 * inputs for outputs, inputs in widths) + 4 * hidden)
-    work = forward + inputs * hasattr(skeleton.config, "vision_feature_layer")
-    kept = 0
-    if adapts_vision(config):
-        is_recomputed = config.spec.runtime.activation_checkpointing != "never"
-        kept = item_size * (4 * hidden + 2 * patch) + (inputs if is_recomputed else len(blocks) * whole_block)
-        work = whole_block + forward
-    patches = images.most_values / patch
-    mask = item_size * patches**2 * family_of(skeleton.config).masks_patches
-    if not encodes_images_apart(skeleton):
-        kept += work  # A micro-batch's images go through the tower together.
+    tower = _tower(config)
+    patches = images.most_values / _patch_values(skeleton)
+    for_token = item_size * images.values_per_token / _patch_values(skeleton)
+    work = max(tower.forward + patches * family_of(skeleton.config).masks_patches, tower.backward)
+    is_apart = encodes_images_apart(skeleton)
     return {
-        "image_work": math.ceil(work * patches + mask),
-        "image_activations": math.ceil(kept * images.values_per_token / patch + 2 * _feature_bytes(config)),
-        "image_disk": images.stored + cached_bytes(config),
+        "image_work": math.ceil(item_size * patches * work) if is_apart else None,
+        "image_token_work": None if is_apart else math.ceil(for_token * work),
+        "image_activations": math.ceil(for_token * tower.kept) + 2 * _feature_bytes(config),
+        "image_tokens": images.most_values // max(images.values_per_token, 1) if _can_shrink(config, images) else None,
+        "image_files": images.stored,
+        "image_cache": cached_bytes(config),
     }
+
+
+def _can_shrink(config: RunConfig, images: ImageSizes) -> bool:
+    """Says whether `images.maxPixels` could make the largest image smaller. Many processors give all one size."""
+    small = config.inputs.vocabulary.processor.process([[PIL.Image.new("RGB", _SMALL_IMAGE)]])
+    values = max((one.numel() for one in small.tensors.values() if isinstance(one, Tensor)), default=math.inf)
+    return values < images.most_values or config.inputs.skeleton.config.model_type in _TOLD_THE_SIZE
 
 
 def _patch_values(skeleton: Any) -> int:
