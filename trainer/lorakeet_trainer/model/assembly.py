@@ -6,6 +6,7 @@ from typing import Any
 
 from lorakeet.placement import Placement
 from lorakeet_trainer.device import Device, device_of_rank
+from lorakeet_trainer.model.families import encodes_images_apart
 from lorakeet_trainer.model.feature_cache import FeatureCache
 from lorakeet_trainer.model.layers.attention import choose_attention
 from lorakeet_trainer.model.layers.blocks import Recomputable
@@ -17,7 +18,7 @@ from lorakeet_trainer.model.lora import grow_embeddings
 from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import blocks_of
-from lorakeet_trainer.model.towers import is_vision, tower_blocks, use_own_attention
+from lorakeet_trainer.model.towers import is_vision, suit_to_single_images, tower_blocks, use_own_attention
 from lorakeet_trainer.model.vision import Vision
 from lorakeet_trainer.model.vision_footprint import adapts_vision, cached_bytes
 from lorakeet_trainer.model.weights.sharding import Shares
@@ -76,6 +77,8 @@ def load_policy(
 
 def _vision_of(model: Any, config: RunConfig, world: World) -> Vision:
     use_own_attention(model)
+    if encodes_images_apart(model):
+        suit_to_single_images(model)
     if adapts_vision(config) and config.spec.runtime.activation_checkpointing != "never":
         # An image has many patches for each of its tokens, so a tower would keep far more than the blocks do.
         for block in tower_blocks(model).values():
