@@ -19,7 +19,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 .PHONY: bench bench-gpu bench-memory bench-merge bench-data bench-controller bench-plan bench-scoring
 
 help:  ## List these commands
-	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 install: $(INSTALLED)  ## Make .venv, with CPU torch unless there is a GPU
 
