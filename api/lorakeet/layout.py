@@ -218,14 +218,14 @@ class Layout:
 
         The segments of a recomputed block are too small for the logits, and so are those of a shorter micro-batch's.
         Those of eager attention's scores are large, and the inputs that recomputed blocks keep are cut out of them.
-        So are those of a group of experts.
+        So are those of a group of experts, and those of a vision tower.
         """
         recomputed = self.footprint.block_count if micro_batching.recomputed else 0
         step = self._activations(device, replace(micro_batching, recomputed=recomputed))
         around_loss = min(step.in_block, step.at_loss) + step.at_loss / self.footprint.logit_copies
         if micro_batching.tiled:
             around_loss -= max(step.in_block - step.at_loss, 0)  # A long row's loss has this much room to spare.
-        return max(around_loss, step.scores if recomputed else 0) + self._expanded_group
+        return max(around_loss, step.scores if recomputed else 0, step.tower) + self._expanded_group
 
     def _device_bytes(self, device: int, micro_batching: MicroBatching) -> float:
         return self.block_bytes(device) + self.other_bytes(device) + self.working_bytes(device, micro_batching)

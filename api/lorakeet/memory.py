@@ -182,6 +182,7 @@ class Activations:
     in_block: float  # This and `at_loss` come on top of what is kept, each at its moment.
     at_loss: float
     scores: float = 0  # One block's eager attention keeps this, which is part of the above.
+    tower: float = 0  # A vision tower takes this for a moment, which is allowed for above too.
 
     @property
     def peak(self) -> float:
@@ -245,6 +246,7 @@ def activations(
     at_loss = min(targets, most_logits) * footprint.logit_copies * footprint.logits
     at_loss += 2 * targets * footprint.block_input * (targets > most_logits)
     in_block = tokens * (gradients + whole * (recomputed == len(blocks))) if blocks else 0
+    tower: float = 0
     if head and footprint.image_activations:
         # The tower runs before the blocks have kept anything, and its backward pass after they have let go of it.
         tower = footprint.image_work or tokens * (footprint.image_token_work or 0)
@@ -255,6 +257,7 @@ def activations(
         in_block=in_block,
         at_loss=at_loss if head else 0,
         scores=tokens * scores if blocks else 0,
+        tower=tower,
     )
 
 

@@ -5,6 +5,7 @@ import json
 import datasets
 import pandas
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -269,3 +270,34 @@ def test_what_init_proposes_reads_the_images(tmp_path, row, expected):
     method, reading = propose_reading(Dataset(uri=str(file)), Output(uri="s3://elsewhere/out"), lambda: True)
     result = parse(file, method=method, **reading)
     assert result.shown == [expected] and not result.warnings
+
+
+def test_once_a_column_has_given_an_image_each_of_its_values_is_one(read, tmp_path):
+    (tmp_path / "plain").write_bytes(png(2))
+    result = read(*asking("#N/A", "1.png", "plain", "1.png ?"), onInvalid="skip")
+    assert result.shown[:3] == ["q|a", "[1]q|a", "[2]q|a"] and "no such image file" in str(result.rows[3])
+    assert "before the first image" in str(result.warnings)
+
+
+def test_a_marker_in_an_answer_is_a_word_where_the_images_have_their_places(read):
+    assert read(talk("<image>q", "an <image> tag", image="1.png")).shown == ["[1]q|an <image> tag"]
+
+
+def test_pairs_of_a_question_and_its_answer(read):
+    row = {"images": ["1.png"], "texts": [{"user": "q", "assistant": "a"}, {"user": "r", "assistant": "b"}]}
+    assert "columns: {messages: texts}" in str(read(row).rows[0])
+    assert read(row, columns={"messages": "texts"}).shown == ["[1]q|a|r|b"]
+
+
+@pytest.mark.parametrize(("images", "text"), [("file_name", "caption"), ("image", "label")])
+def test_the_advice_for_images_with_one_text_works(read, images, text):
+    row = {images: "1.png", text: "a"}
+    fields = yaml.safe_load(f"{{{str(read(row).rows[0]).partition('add to the data set: ')[2]}}}")
+    assert read(row, **fields).shown == ["[1]Describe the image.|a"]
+
+
+def test_init_finds_stored_images_that_have_no_path(tmp_path):
+    rows = [{"photo": {"bytes": png(1), "path": None}, "question": "q", "answer": "a"}]
+    pandas.DataFrame(rows).to_parquet(file := tmp_path / "rows.parquet")
+    _, reading = propose_reading(Dataset(uri=str(file)), Output(uri=str(tmp_path / "out")), lambda: True)
+    assert reading["columns"] == {"prompt": "question", "completion": "answer", "images": "photo"}

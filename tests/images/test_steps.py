@@ -8,6 +8,7 @@ from lorakeet_trainer.data.sequence import as_prompt
 from lorakeet_trainer.model.generation import Sampling
 from lorakeet_trainer.objectives.supervised import Supervised
 from tests.support.image_rows import (
+    Row,
     image_rows,
     labelled,
     processed,
@@ -17,8 +18,9 @@ from tests.support.image_rows import (
     write_rows,
 )
 from tests.support.marks import long_except
+from tests.support.models import load_plain
 from tests.support.policies import load, plain_peft
-from tests.support.vision_models import VISION_ARCHITECTURES
+from tests.support.vision_models import VISION_ARCHITECTURES, picture
 
 NAMED = ["gemma3", "qwen3_vl", "llama4", "mistral3", "llava"]
 TRAINABLE = [name for name in VISION_ARCHITECTURES if name != "mllama"]
@@ -103,3 +105,14 @@ def test_a_frozen_tower_encodes_each_image_once(project, lora, epochs, encodings
     for _ in range(epochs):
         loaded.engine.forward_backward(loaded.adapter, [loaded.tokens[at] for at in range(len(rows))], Supervised())
     assert len(calls) == encodings
+
+
+def test_an_image_of_a_single_token(project):
+    base = vision_model(project, "mistral3")
+    row = Row(image_rows([(2,)])[0].messages, [picture(0, (12, 12)), picture(1)])
+    write_rows(project, [row])
+    inputs = labelled(base, row)
+    first = project.examples(base=base)[0]["images"][0]
+    assert first["end"] - first["start"] == 2  # The second token ends the image.
+    expected = reference_loss(load_plain(base), [inputs]).item()
+    assert project.run(base=base, training={"maxSteps": 1}).series("loss") == pytest.approx([expected], rel=1e-5)

@@ -11,11 +11,21 @@ from hypothesis import strategies as st
 from lorakeet_trainer.data.expansion import head_with_images
 from lorakeet_trainer.data.images import IMAGE, Image
 from lorakeet_trainer.data.sequence import Placed, as_prompt
-from tests.support.image_rows import Row, image_rows, labelled, processor_of, said, vision_model, write_rows
-from tests.support.models import CHATML
+from tests.support.image_rows import (
+    Row,
+    image_rows,
+    labelled,
+    processor_of,
+    reference_loss,
+    said,
+    vision_model,
+    write_rows,
+)
+from tests.support.models import CHATML, load_plain
 from tests.support.project import jsonl
 from tests.support.vision_models import picture
 
+JOINING = CHATML.replace("m.content", "'' + m.content")
 TWO_TURNS = image_rows([(1, 1)])
 
 
@@ -33,7 +43,7 @@ def test_preview_shows_where_images_lie(project):
     assert "image_pad" not in text and text.count("⟦") == 2
 
 
-@pytest.mark.parametrize("name", ["gemma3", "idefics3", "llava"])
+@pytest.mark.parametrize("name", ["gemma3", "idefics3", "llava", "mistral3"])
 def test_turns_of_images_alone_and_images_amid_text(project, name):
     image, text = {"type": "image"}, lambda words: {"type": "text", "text": words}
     contents = [[image], [image, image], [text("red"), image, text("or blue")]]
@@ -165,7 +175,8 @@ def test_the_models_own_image_token_in_a_text_is_refused_beside_images(project, 
     ("name", "spec", "reason", "words"),
     [
         ("mllama", {}, "InvalidSpec", "cross-attention"),
-        ("qwen3_vl", {"tokenizer": {"chatTemplate": CHATML}}, "InvalidDataset", "chat template"),
+        ("qwen3_vl", {"tokenizer": {"chatTemplate": CHATML}}, "InvalidDataset", "chat template prints"),
+        ("qwen3_vl", {"tokenizer": {"chatTemplate": JOINING}}, "InvalidSpec", "tokenizer.chatTemplateFrom"),
         ("gemma3", {"output": {"gguf": {}}}, "InvalidSpec", "no vision tower"),
         (None, {}, "InvalidDataset", "this llama model sees no images"),
     ],
@@ -182,3 +193,33 @@ def test_rows_that_differ_only_in_their_images_are_no_leak(project):
     for held, leaks in ((rows[2:], False), (rows[1:], True)):
         write_rows(project, held, "held")
         assert ("also in the training data" in project.check(scoring={"maxNewTokens": 9}, **spec).log) == leaks
+
+
+def test_rows_of_text_before_the_first_image_get_the_template_that_ships(project):
+    base = shutil.copytree(vision_model(project, "qwen2_5_vl"), project.folder / "base")
+    settings = json.loads((base / "tokenizer_config.json").read_text())
+    settings["chat_template"] = "loud small seed " + settings["chat_template"]
+    (base / "tokenizer_config.json").write_text(json.dumps(settings))
+    write_rows(project, rows := image_rows([(0,), (0,), (1,), (0,)]))
+    ran = project.run(base=base, training={"maxSteps": 1})
+    expected = [labelled(ran.adapter, row) for row in rows]
+    assert ran.status["data"]["tokens"] == sum(one["input_ids"].numel() for one in expected)
+    assert ran.series("loss") == pytest.approx([reference_loss(load_plain(base), expected).item()], rel=1e-5)
+    shown = project.cli("preview", project.folder / "job.yaml", "-n", 4)
+    assert shown.out.count("--- example") == 4 and "processor's chat template" in shown.log
+
+
+def test_a_processor_that_does_not_suit_its_model_is_named(project):
+    base = shutil.copytree(vision_model(project, "llava"), project.folder / "base")
+    write_rows(project, TWO_TURNS)
+    settings = json.loads((file := base / "processor_config.json").read_text())
+    file.write_text(json.dumps(settings | {"num_additional_image_tokens": 0}))
+    assert "its vision tower gives it" in project.run(code=2, base=base).ready["message"]
+    file.unlink()
+    assert "processor_config.json" in project.refusal("ModelNotFound", base=base)
+
+
+def test_adapters_in_the_tower_need_images_to_train_on(project):
+    write_rows(project, TWO_TURNS, "held")
+    spec = {"lora": {"targetModules": ["vision_tower"]}, "evaluation": {"datasets": [{"uri": "held.jsonl"}]}}
+    assert "no training row has an image" in project.refusal("InvalidSpec", base=vision_model(project, "llava"), **spec)

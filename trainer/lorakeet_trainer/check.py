@@ -1,6 +1,7 @@
 """The check stage: finds every error that can be found without a GPU, and stores the tokens that training reads."""
 
 import logging
+import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -12,10 +13,11 @@ from lorakeet.job import FineTuneJob, Spec
 from lorakeet.planning import resolved
 from lorakeet.recipe import Lora
 from lorakeet.reports import run_id
-from lorakeet.status import utc_now
+from lorakeet.status import DataCounts, utc_now
 from lorakeet.uris import without_query
 from lorakeet_trainer.data.image_pack import ImagePack
-from lorakeet_trainer.data.pipeline import Pipeline
+from lorakeet_trainer.data.pipeline import Pipeline, TemplateChanged
+from lorakeet_trainer.data.token_files import TokenWriter
 from lorakeet_trainer.data.tokenizing import write_tokens
 from lorakeet_trainer.device import host
 from lorakeet_trainer.export.serving import unmerged_serving_problem
@@ -30,6 +32,7 @@ from lorakeet_trainer.model.init_from import EarlierAdapter
 from lorakeet_trainer.model.inputs import Inputs, open_inputs, versions_line
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.targets import select
+from lorakeet_trainer.model.towers import is_vision
 from lorakeet_trainer.process.reporter import Reporter
 from lorakeet_trainer.run_lookup import RunLookup
 from lorakeet_trainer.scoring.checking import RewardCheck, check_gate, check_graders, check_questions, store_images
@@ -83,13 +86,19 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     _check_method(spec, inputs, reporter)
 
     reporter.activity("checking the data")
-    on_prompt = RewardCheck(spec, inputs, reporter.notify)
-    pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify, on_prompt=on_prompt)
-    with closing(ImagePack(scratch)) as pack:
-        report.data, writers = write_tokens(spec, pipeline, inputs.vocabulary, reporter.notify, pack)
+    try:
+        pipeline, pack, report.data, writers = _read_data(spec, inputs, reporter, scratch / "tokens")
+    except TemplateChanged:
+        shutil.rmtree(scratch / "tokens")
+        pipeline, pack, report.data, writers = _read_data(spec, inputs, reporter, scratch / "tokens")
     if inputs.has_images and not pack.count:
         inputs.has_images = False
         earlier, lora, selection = _layers(largest, inputs, scratch / "earlier-on-text")
+    if pack.count and not writers[0].has_images and (tower := next(filter(is_vision, selection.adapted), None)):
+        cause = f"lora adapts {tower}, and no training row has an image"
+        raise Failure(
+            Reason.INVALID_SPEC, f"{cause}; train on rows with images, or name only the language model's layers"
+        )
     check_publishing(spec, inputs, reporter, scratch, job.metadata.name)
     rows = inputs.vocabulary.trained_rows()
     if earlier:
@@ -132,7 +141,9 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     config = RunConfig(largest, inputs, plan, earlier, dtype)
     report.footprint = measure(config)
     report.measured_for_gpus = spec.resources.uses_gpus
-    questions = check_questions(config, pipeline.scored, scratch, reporter.notify) if pipeline.scored else None
+    questions = (
+        check_questions(config, pipeline.scored, scratch / "tokens", reporter.notify) if pipeline.scored else None
+    )
 
     runs = RunLookup(job, config, adapted, questions, reporter, scratch, write)
     folder, finished = runs.of_sweep(writers[0]) if spec.sweep else runs.single()
@@ -154,6 +165,17 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
             plan.trainable_parameters = begun.trainable_parameters
         plan.notices = report.warnings("the log of the check stage")
         folder.store_plan(plan, files)
+
+
+def _read_data(
+    spec: Spec, inputs: Inputs, reporter: Reporter, folder: Path
+) -> tuple[Pipeline, ImagePack, DataCounts, list[TokenWriter]]:
+    """Makes one pass over the data, and writes its tokens and images to a new folder."""
+    folder.mkdir()
+    on_prompt = RewardCheck(spec, inputs, reporter.notify)
+    pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, reporter.notify, on_prompt=on_prompt)
+    with closing(ImagePack(folder)) as pack:
+        return pipeline, pack, *write_tokens(spec, pipeline, inputs.vocabulary, reporter.notify, pack)
 
 
 def _layers(spec: Spec, inputs: Inputs, scratch: Path) -> tuple[EarlierAdapter | None, Lora, Selection]:

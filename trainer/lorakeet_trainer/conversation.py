@@ -23,7 +23,7 @@ from lorakeet_trainer.compat import peft
 from lorakeet_trainer.data.encode import Encoder, Tokens
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.images import IMAGE, Image
-from lorakeet_trainer.data.markers import with_images
+from lorakeet_trainer.data.markers import MARKER, with_images
 from lorakeet_trainer.data.parsed_row import STAND_IN, ParsedRow
 from lorakeet_trainer.data.typed_row import read_typed_row
 from lorakeet_trainer.device import device_of_rank
@@ -138,6 +138,8 @@ class Conversation:
         if images and (cause := inputs.vocabulary.blindness):
             raise Failure(Reason.INVALID_DATASET, f"{cause}; ask without an image")
         inputs.has_images |= bool(images)
+        if images:
+            inputs.vocabulary.take_image_templates()
         self._has_tower = inputs.has_images
         self._images = list(images)
         inputs.source.fetch(inputs.source.weight_files())
@@ -155,7 +157,7 @@ class Conversation:
         self._dataset = first
         self._marker = first.response_marker
         self._kind: Any = kind or ("text" if first.response_marker else "pair")
-        wrapped = inputs.vocabulary.templates_for(bool(images)) and first.chat != "never" and self._kind != "text"
+        wrapped = inputs.vocabulary.templates and first.chat != "never" and self._kind != "text"
         self._remembers = self._kind == "conversation" or wrapped
         # A template's columns cannot be told from one typed line, so the caller shows it.
         self.prompt_template = first.template and (first.template.prompt or first.template.text)
@@ -225,6 +227,8 @@ class Conversation:
     ) -> None:
         """Calls `show` with each piece of the answer as it comes. With `base`, the adapter is switched off."""
         prompt = self._prompt(asked, base)
+        if isinstance(asked, str) and MARKER in asked and self._has_tower and not (prompt.images or base):
+            log.warning("warning: the prompt has %s, and there is no image; give one with --image", MARKER)
         ids = torch.tensor([prompt.ids], device=self._model.device)
         if (room := (self._limit or ids.shape[1] + most_tokens) - ids.shape[1]) < 1:
             raise Failure(Reason.INVALID_DATASET, f"that is over the model's {self._limit} tokens; shorten it, or /new")

@@ -1,18 +1,21 @@
 """This module shows the first training examples, exactly as the check would store them."""
 
 import itertools
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from lorakeet.job import Spec
 from lorakeet_trainer.data.encode import Tokens
-from lorakeet_trainer.data.pipeline import Pipeline
+from lorakeet_trainer.data.pipeline import Pipeline, TemplateChanged
 from lorakeet_trainer.data.sequence import Placed
 from lorakeet_trainer.data.token_rows import IGNORED
 from lorakeet_trainer.data.vocabulary import Vocabulary
 from lorakeet_trainer.model.inputs import open_inputs
 from lorakeet_trainer.process.reporter import Reporter
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,21 @@ class Preview:
 def preview(spec: Spec, count: int, scratch: Path) -> Iterator[Preview]:
     """Yields the first `count` training examples."""
     inputs = open_inputs(spec, scratch)
-    # Rows are read one at a time, so that a fault further down does not hide the rows before it.
-    pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, Reporter().notify, batch=1)
-    for tokens in itertools.islice((tokens for held, tokens in pipeline.examples() if not held), count):
-        yield _shown(tokens, inputs.vocabulary)
+    notify = Reporter().notify
+    shown = 0
+
+    def remaining() -> Iterator[Tokens]:
+        # Rows are read one at a time, so that a fault further down does not hide the rows before it.
+        pipeline = Pipeline(spec, inputs.vocabulary, inputs.max_length, notify, batch=1)
+        return itertools.islice((tokens for held, tokens in pipeline.examples() if not held), shown, count)
+
+    try:
+        for tokens in remaining():
+            shown += 1
+            yield _shown(tokens, inputs.vocabulary)
+    except TemplateChanged:
+        log.warning("warning: the examples so far are trained under the processor's chat template, like the next ones")
+        yield from (_shown(tokens, inputs.vocabulary) for tokens in remaining())
 
 
 def _shown(tokens: Tokens, vocabulary: Vocabulary) -> Preview:

@@ -68,6 +68,15 @@ class ChatFormat:
             self._learn()
         except BadRow as error:
             raise Failure(Reason.INVALID_SPEC, f"cannot tell the assistant's tokens from the rest: {error}") from None
+        if has_images:
+            self._try_image()
+
+    def _try_image(self) -> None:
+        try:
+            self._apply([{"role": "user", "content": f"{IMAGE}Go."}], self._tools)
+        except BadRow as error:
+            fix = "set tokenizer.chatTemplateFrom to a vision-language model of this family"
+            raise Failure(Reason.INVALID_SPEC, f"for a turn with an image, {error}; {fix}") from None
 
     def with_args(self, args: Json) -> Self | None:
         """Returns the format under other arguments, or None if the template reads none of them or refuses them."""
@@ -259,6 +268,11 @@ class ChatFormat:
             at = marks[last.index, "c"]
             at += agreement(self._ending, text, at)
             return at + (len(self._header) if text.startswith(self._header, at) else 0), True
+        if anchor is None and before and before[-1]["role"] == "user":
+            # A turn that has only images has no text to mark.
+            prompt, _ = without_marks(self._apply(before, tools, generation=True))
+            if text.startswith(prompt):
+                return len(prompt), True
         if anchor is None or before[-1]["role"] == "assistant":
             at = text.find(self._header, last.end if last else 0) if self._header.strip() else -1
             if at < 0:

@@ -240,15 +240,14 @@ class Encoder:
 
     def _wraps(self, row: ParsedRow) -> bool:
         """Returns whether a row's messages go through the chat template."""
-        chat = self._dataset.chat
-        wanted = chat == "always" or (chat == "auto" and self._vocabulary.templates_for(bool(row.images)))
+        wanted = self._dataset.chat == "always" or (self._dataset.chat == "auto" and self._vocabulary.templates)
         return bool(row.kind == "conversation" or row.tools or (wanted and not row.is_plain))
 
     def _messages(self, row: ParsedRow) -> Draft:
         if row.kind != "conversation" and not row.messages[-2]["content"].strip():
             self._notify("EmptyPrompts", "some rows have an empty prompt; check that `columns` names the right one")
         if self._wraps(row):
-            if not self._vocabulary.templates_for(bool(row.images)):
+            if not self._vocabulary.templates:
                 fix = "use its instruct version, or set tokenizer.chatTemplate or chatTemplateFrom"
                 raise BadRow(f"the model has no chat template; {fix}")
             chat = self._format(row)

@@ -23,7 +23,7 @@ def expanded(
     feature = None if vocabulary.image_id is None else vocabulary.backend.id_to_token(vocabulary.image_id)
     for token in filter(None, (processor.placeholder, feature)):
         if any(token in content for content in contents):
-            raise BadRow(f"the text has {token!r}, the model's own token for an image; write {MARKER} for an image")
+            raise BadRow(f"the text has {token!r}, the model's own token for an image, where no image is; remove it")
     # A question leaves out the turns after its answer, and so their images.
     images = row.images[: sum(content.count(IMAGE) for content in contents)]
     places = list(re.finditer(f"{IMAGE}|{re.escape(processor.placeholder)}", text))

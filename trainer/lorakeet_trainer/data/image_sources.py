@@ -50,6 +50,10 @@ def _without_secrets(location: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", split_query(location)[0])
 
 
+def starts_as_image(content: object) -> bool:
+    return isinstance(content, bytes) and bool(_SIGNATURE.match(content))
+
+
 def not_trainable(what: str, medium: str) -> BadRow:
     """Returns the error for audio or video."""
     return BadRow(f"{what} has {medium}, and only text and images can be trained on; remove it, or leave the row out")

@@ -72,9 +72,14 @@ def placed(parsed: ParsedRow, added: Sequence[Source] = ()) -> ParsedRow:
         fix = 'make them with a `template`, as in {prompt: "Describe the image.", completion: "{{ text }}"}'
         raise BadRow(f"a row with images needs a prompt and an answer, and this one is {what}; {fix}")
     turns = [_split(message.get(PIECES) or [message["content"]]) for message in parsed.messages]
+    is_placed = any(
+        len(pieces) > 1 for one, pieces in zip(parsed.messages, turns, strict=True) if one["role"] == "user"
+    )
     for message, pieces in zip(parsed.messages, turns, strict=True):
         if message["role"] != "user" and len(pieces) > 1:
-            raise outside_user_turn(f"a turn with the role {message['role']}", f"the marker {MARKER}")
+            if not is_placed:
+                raise outside_user_turn(f"a turn with the role {message['role']}", f"the marker {MARKER}")
+            pieces[:] = [message["content"].replace(IMAGE, "")]  # The images have their places, so this is a word.
     _fill(turns, [message["role"] for message in parsed.messages], parsed.sources, added)
     sources = _sources(turns)
     if len(sources) > MAX_IMAGES:

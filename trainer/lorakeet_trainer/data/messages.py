@@ -14,6 +14,7 @@ from lorakeet_trainer.data.values import Keys, as_list, as_object, as_text, fold
 
 MAX_TURNS = 2000  # Each turn after a tool result costs a rendering of all the turns before it.
 _CALL_ROLES = ("function_call", "tool_call")
+_SPEAKERS = ("user", "assistant")
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -47,8 +48,17 @@ def read_turns(value: Any, what: str, unused: Unused) -> list[Json]:
     messages = []
     for number, turn in enumerate(turns, start=1):
         unused.repeats(turn, "a turn")
-        messages += _plain_message(turn) or _messages(turn, f"turn {number} of {what}", unused)
+        if is_exchange(turn):
+            unused.keys({key: item for key, item in turn.items() if key not in _SPEAKERS}, "a turn")
+            messages += read_turns([{"role": role, "content": turn[role]} for role in _SPEAKERS], what, unused)
+        else:
+            messages += _plain_message(turn) or _messages(turn, f"turn {number} of {what}", unused)
     return messages
+
+
+def is_exchange(turn: Any) -> bool:
+    """Returns whether an item holds a question and its answer, as in the Cauldron and FineVision."""
+    return isinstance(turn, dict) and "user" in turn and "assistant" in turn and not role_of(turn)
 
 
 def _plain_message(turn: Any) -> list[Json]:

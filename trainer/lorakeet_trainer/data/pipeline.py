@@ -27,6 +27,10 @@ _BATCH_CHARACTERS = 1 << 18
 _IMAGE_BYTES_A_CHARACTER = 32  # So a batch holds about 8 MiB of images.
 
 
+class TemplateChanged(Exception):
+    """The first image has brought another chat template, so the rows before it need a new pass."""
+
+
 class Pipeline:
     """A pipeline makes one pass over a job's data. Its counts are complete once `examples` has ended."""
 
@@ -184,6 +188,8 @@ class Pipeline:
                 try:
                     if isinstance(parsed, BadRow):
                         raise parsed
+                    if parsed.images and self._vocabulary.take_image_templates():
+                        raise TemplateChanged
                     self.first_kind = self.first_kind or ("plain" if parsed.is_plain else parsed.kind)
                     sequences = [parsed, parsed.rejected] if parsed.rejected else unpacked(parsed)
                     if self._spec.method and (parsed.starts or sequences[-1].starts):

@@ -19,6 +19,7 @@ from lorakeet_trainer.data.chat_template import Templates, named
 from lorakeet_trainer.data.errors import BadRow
 
 _FILES = "*processor_config.json"
+COPY_ITS_FILES = "copy processor_config.json and preprocessor_config.json from the model's latest release"
 _ANY_SIZE = (224, 224)
 
 
@@ -67,6 +68,9 @@ class Processor:
         except (ValueError, RuntimeError) as error:
             listed = " and ".join(f"{width}×{height}" for width, height in sizes)
             raise BadRow(f"the model's processor refuses an image of {listed} pixels ({error}); resize it") from None
+        except Exception as error:  # A setting that its files lack shows as an error of any kind.
+            problem = f"the processor of {self._uri} fails on an image ({error!r})"
+            raise Failure(Reason.MODEL_NOT_FOUND, f"{problem}; {COPY_ITS_FILES}") from None
         if "cross_attention_mask" in found:
             raise self._refusal("gives images to cross-attention, and not as tokens")
         texts = [one["replacement"] for one in found.get("text_replacement_offsets", [[]])[0]]

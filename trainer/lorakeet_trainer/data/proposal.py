@@ -13,6 +13,7 @@ from lorakeet.output import Output
 from lorakeet_trainer.data.answer_reader import NoPrompt
 from lorakeet_trainer.data.errors import BadRow
 from lorakeet_trainer.data.file_names import is_image
+from lorakeet_trainer.data.image_sources import starts_as_image
 from lorakeet_trainer.data.markers import MARKER
 from lorakeet_trainer.data.media_columns import image_columns, without_images
 from lorakeet_trainer.data.preference_rows import PairReader
@@ -82,7 +83,8 @@ def _image_column(sample: list[Json], dataset: Dataset) -> str | None:
             return known[0]
         for name in names:
             first = row[name][0] if isinstance(row[name], list) else row[name]
-            if isinstance(first, dict) and first.keys() <= {"bytes", "path"} and is_image(str(first.get("path"))):
+            stored = first if isinstance(first, dict) and first.keys() <= {"bytes", "path"} else {"bytes": first}
+            if is_image(str(stored.get("path"))) or starts_as_image(stored.get("bytes")):
                 return name
             # Any row may mention an image's file, so it counts only in an image folder's layout, or beside a marker.
             if isinstance(first, str) and is_image(first) and (name == "file_name" or MARKER in str(row)):

@@ -113,6 +113,7 @@ class RowTemplate:
             # Beside images, one prompt is usual too.
             if not jinja.variables and part != "system" and not (has_images and part == "prompt"):
                 message = f"template.{part} uses no column, so all rows would be alike; write columns as {{{{ name }}}}"
+                message += ", or name a column of images in `columns.images`" * (part == "prompt")
                 raise Failure(Reason.INVALID_SPEC, message)
 
     def reads(self, column: str) -> bool:

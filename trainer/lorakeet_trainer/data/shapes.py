@@ -121,7 +121,8 @@ class RowReader:
         if is_named := "images" in self._named:
             column = self._recognise(tuple(row))[1].get("images")
             self.unseen -= {"images"} if column else set()
-        elif not (column := next(iter(image_columns(row, others)), None)):
+        # Once a column has given an image, each of its values is one, whatever it looks like.
+        elif not (column := next(iter(image_columns(row, others)), self.image_column)) or column not in others:
             return others
         elif self._template or parsed.kind == "text":
             self._unread_images = column
@@ -241,6 +242,9 @@ class RowReader:
             needs = "" if self._template else " and a `template` with a prompt and a completion"
             images = f"to train on the images in {self._unread_images[:60]!r}, set `columns.images`{needs}"
             self._unused.fix = f"{images}; {self._unused.fix}"
+        if self.image_column and self.image_column in self._unused.columns:
+            cause = f"before the first image, {self.image_column[:60]!r} has values that look like no file"
+            self._unused.fix = f"{cause}, whose rows are trained as text; to read them too, set `columns.images`"
         self._unused.report(self._uri, self._notify)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 
 from lorakeet.base import Json
+from lorakeet_trainer.data.file_names import is_image
 from lorakeet_trainer.data.media_columns import without_images
-from lorakeet_trainer.data.messages import as_turns, role_of
+from lorakeet_trainer.data.messages import as_turns, is_exchange, role_of
 from lorakeet_trainer.data.unused import has_value, is_metadata
 from lorakeet_trainer.data.values import folded
 
@@ -69,7 +70,7 @@ def ends_with_answer(value: Any) -> bool:
 
 
 def _has_answer(value: Any) -> bool:
-    return "assistant" in map(role_of, as_turns(value) or ())
+    return "assistant" in map(role_of, as_turns(value) or ()) or (isinstance(value, list) and is_exchange(value[0]))
 
 
 def guess_columns(row: Json) -> dict[str, str]:
@@ -90,6 +91,8 @@ def guess_columns(row: Json) -> dict[str, str]:
         completion = answers[0] if answers else completion
         unanswered = not ends_with_answer(talks[name])
         return {"prompt": name, "completion": completion} if unanswered and completion else {"messages": name}
+    if exchanges := [name for name in tables(row) if is_exchange(row[name][0])]:
+        return {"messages": exchanges[0]}
     texts = _texts(row)
     prompt = _first([name for name in texts if name != completion], (*_PROMPTS[:-1], "text"))
     if prompt and blank_answer and not completion:
@@ -188,8 +191,13 @@ def listed(row: Json) -> str:
 def unrecognised(row: Json) -> str:
     """Returns the error for a row of no known shape."""
     start = f"unrecognised row with {listed(row)}"
-    row = without_images(row)
+    files = [name for name, value in row.items() if name == "file_name" and is_image(str(value))]
+    files += [name for name in row if name not in without_images(row)]
+    row = {name: value for name, value in row.items() if name not in files}
     guess = guess_columns(row)
+    if files and "text" in guess:
+        fields = setting("columns", {"images": files[0]}), setting("template", caption_template(guess["text"]))
+        return f"{start}; to train on the images, add to the data set: {', '.join(fields)}"
     if "messages" in guess and not _has_answer(row[guess["messages"]]):
         return f"{start}; {guess['messages'][:60]!r} has no assistant turn, so add the answers to it"
     prompt = _first(_texts(row), _PROMPTS[:-1])

@@ -28,6 +28,7 @@ class TokenWriter:
         self.paths = [folder / f"{name}.tokens", folder / f"{name}.ends"]
         self._pack = pack
         self._sequences = 0
+        self.has_images = False
         self.examples = 0
         self.tokens = 0
         self.targets = 0
@@ -48,6 +49,7 @@ class TokenWriter:
             self.tokens += len(sequence.ids)
             self._ends.append(self.tokens)
             for placed in sequence.images:
+                self.has_images = True
                 self._images += self._pack.add(self._sequences, placed)
             self._sequences += 1
         # Some models need the shorter sequence of a pair padded.

@@ -67,7 +67,8 @@ def _load(source: Source, number: int, dataset: Dataset) -> Image:
     try:
         return load(source, partial(read_local, None, ""), dataset.images)
     except BadRow as error:
-        raise named(error, source, number) from None
+        from_here = BadRow(str(error).replace("the data file's folder", "the working directory"))
+        raise named(from_here, source, number) from None
 
 
 def _by_columns(dataset: Dataset, row: Json, notify: Callable[[str, str], None], added: list[Source]) -> ParsedRow:

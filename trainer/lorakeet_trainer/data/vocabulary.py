@@ -53,6 +53,7 @@ class Vocabulary:
         self.blindness = sight if isinstance(sight, str) else None
         self.image_id = None if isinstance(sight, str) else sight.image_id
         self._changes = changes
+        self.has_own_templates = not changes.chat_template_from  # The spec and the tokenizer are enough to find them.
         self._read_templates = read_templates
         known = len(tokenizer)
         self._model_stops = [token for token in [*stop_ids, tokenizer.eos_token_id] if token is not None]
@@ -105,10 +106,20 @@ class Vocabulary:
             raise Failure(Reason.INVALID_SPEC, f"{self._sight}; use a vision-language model")
         return self._sight.open_processor()
 
-    def templates_for(self, has_images: bool) -> Templates:
-        """Returns the chat templates for a row. The tokenizer's may know nothing of images, unlike the processor's."""
+    def take_image_templates(self) -> bool:
+        """Switches to the processor's chat templates, as the tokenizer's may know nothing of images.
+
+        It returns True if rows have been rendered with other templates, and so must be rendered again.
+        """
         is_chosen = self._changes.chat_template or self._changes.chat_template_from
-        return (has_images and not is_chosen and self.processor.templates) or self.templates
+        if is_chosen or not (templates := self.processor.templates) or templates == self.templates:
+            return False
+        was_used = bool(self._format.cache_info().currsize)
+        self.templates = templates
+        self.has_own_templates = False
+        self._format.cache_clear()
+        self._end_tokens.clear()
+        return was_used
 
     def shipped_templates(self) -> Templates:
         """Returns the templates with `chatTemplateArgs` as their defaults, so that a server renders as training did."""
@@ -119,27 +130,24 @@ class Vocabulary:
         args = self.template_args | {name: value for name, value in row_args.items() if value is not None}
         return {name: value for name, value in args.items() if name not in self._supplied}
 
-    def _template_name(self, tools: list[Json] | None, has_images: bool) -> str:
+    def _template_name(self, tools: list[Json] | None) -> str:
         """Chooses among named templates as `apply_chat_template` does."""
-        templates = self.templates_for(has_images)
-        if (name := "tool_use" if tools and "tool_use" in templates else "default") not in templates:
-            cause = f"the model's chat templates are {', '.join(sorted(templates))}, and none is the default"
+        if (name := "tool_use" if tools and "tool_use" in self.templates else "default") not in self.templates:
+            cause = f"the model's chat templates are {', '.join(sorted(self.templates))}, and none is the default"
             raise BadRow(f"{cause}; set tokenizer.chatTemplate")
         return name
 
     def chat(self, tools: list[Json] | None = None, row_args: Json | None = None, images: bool = False) -> ChatFormat:
         """Returns the chat format for a row with these tools and template arguments, and with images or without."""
-        name = self._template_name(tools, images)
-        read = variables_read(self.templates_for(images)[name])
+        name = self._template_name(tools)
+        read = variables_read(self.templates[name])
         args = {key: value for key, value in self._args(row_args or {}).items() if key in read}
         return self._format(name, json.dumps(args, default=str) if args else "{}", images)
 
     def _new_format(self, name: str, args: str, has_images: bool) -> ChatFormat:
         tools = _SOME_TOOLS if name == "tool_use" else None
         variables = self._special_tokens | json.loads(args)
-        chat = ChatFormat(
-            self.templates_for(has_images)[name], variables, self._special, self._stops, tools, has_images
-        )
+        chat = ChatFormat(self.templates[name], variables, self._special, self._stops, tools, has_images)
         self._end_tokens |= dict.fromkeys(chat.end_tokens)
         return chat
 
@@ -154,9 +162,8 @@ class Vocabulary:
 
     def unread_args(self, row: ParsedRow) -> list[str]:
         """Returns the job's arguments that no template takes, and the row's that its own does not."""
-        templates = self.templates_for(bool(row.images))
-        given = [(name, set(templates.values())) for name in self.template_args]
-        own = {templates[self._template_name(row.tools, bool(row.images))]}
+        given = [(name, set(self.templates.values())) for name in self.template_args]
+        own = {self.templates[self._template_name(row.tools)]}
         given += [(name, own) for name, value in row.template_args.items() if value is not None]
         return [
             name

@@ -67,11 +67,9 @@ class Inputs:
         identity: Json = {"model": self.source.fingerprint()}
         if self.has_images:
             identity["processor"] = self.vocabulary.processor.identity()
-            if (templates := self.vocabulary.templates_for(has_images=True)) != self.vocabulary.templates:
-                identity["chatTemplates"] = self.vocabulary.templates = templates
         # Rows of text use no template, but one that cannot be shipped must fail the check, and not the finished run.
         self.vocabulary.shipped_templates()
-        if self.spec.tokenizer.chat_template_from:
+        if not self.vocabulary.has_own_templates:
             identity["chatTemplates"] = self.vocabulary.templates
         if (retrained := self.vocabulary.retrained_ids()) and not self._trains_all_rows():
             identity["retrainedTokens"] = retrained

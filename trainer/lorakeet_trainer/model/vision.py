@@ -17,8 +17,9 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from lorakeet.base import Json
+from lorakeet.errors import Failure, Reason
 from lorakeet_trainer.data.images import Image
-from lorakeet_trainer.data.processor import Processed, Processor
+from lorakeet_trainer.data.processor import COPY_ITS_FILES, Processed, Processor
 from lorakeet_trainer.data.sequence import Sequence
 from lorakeet_trainer.device import Device
 from lorakeet_trainer.model.batches import Batch
@@ -36,6 +37,12 @@ class Encoded(NamedTuple):
     features: Json
     """This has the fields of `get_image_features` that the model goes on with. Each is a tensor or a list."""
     grid: Tensor | None
+
+
+class _Wanted(NamedTuple):
+    image: Image
+    tokens: int
+    """So many of its tokens are places for a feature."""
 
 
 class _Ready:
@@ -69,7 +76,12 @@ class Vision:
             rows = [[one.image.pixels() for one in sequence.images] for sequence in sequences if sequence.images]
             processed = self._processor.process(rows)
             return self._sent(processed.tensors) | self._token_types(processed.marked, batch)
-        encoded = self._encoded({one.image.key: one.image for each in sequences for one in each.images}, is_frozen)
+        images = {
+            image.key: _Wanted(image, int((sequence.ids[start:end] == self._owner.config.image_token_id).sum()))
+            for sequence in sequences
+            for image, start, end in sequence.images
+        }
+        encoded = self._encoded(images, is_frozen)
         shown = [encoded[image.key] for image in batch.images]
         fields = {name: _joined([one.features[name] for one in shown]) for name in shown[0].features}
         inputs: Json = {"pixel_values": _Ready(fields)}
@@ -94,29 +106,38 @@ class Vision:
         ids = torch.from_numpy(sequence.ids)[None]
         grids: list[Any] = [encoded[one.image.key].grid for one in sequence.images]
         types = (ids == self._owner.config.image_token_id).long()
-        return self._owner.get_rope_index(ids, mm_token_type_ids=types, image_grid_thw=torch.cat(grids))[0][
-            :, 0
-        ].numpy()
+        positions, _ = self._owner.get_rope_index(ids, mm_token_type_ids=types, image_grid_thw=torch.cat(grids))
+        return positions[:, 0].numpy()
 
-    def _encoded(self, images: dict[str, Image], is_frozen: bool) -> dict[str, Encoded]:
+    def _encoded(self, images: dict[str, _Wanted], is_frozen: bool) -> dict[str, Encoded]:
         """Returns each image's features under its key, from the cache where it has them."""
         found = {}
         for key in filter(self._cache.__contains__, images) if is_frozen else ():
             features, grid = self._cache.read(key)
             found[key] = Encoded(self._sent(features), grid)
-        missing = [image for key, image in images.items() if key not in found]
-        for image, processed in zip(missing, self._processed(missing), strict=True):
-            output = self._own_features(**self._sent(processed.tensors), return_dict=True)
-            fields = {name: getattr(output, name, None) for name in ("pooler_output", "deepstack_features")}
-            features = {name: value for name, value in fields.items() if value is not None}
-            # In transformers 5.17, Llama 4 goes on with the last hidden state, and projects it afterwards.
-            features = features or {"last_hidden_state": output.last_hidden_state}
-            found[image.key] = Encoded(features, processed.tensors.get(_GRID))
-            del output  # It may hold every layer's output, which the next image needs the room of.
+        missing = [wanted for key, wanted in images.items() if key not in found]
+        for (image, tokens), processed in zip(missing, self._processed([one.image for one in missing]), strict=True):
+            found[image.key] = Encoded(self._features(processed, tokens), processed.tensors.get(_GRID))
         # Writing waits for the device, so it comes once all the work is queued.
-        for image in missing if is_frozen else ():
+        for image, _ in missing if is_frozen else ():
             self._cache.write(image.key, tuple(found[image.key]))
         return found
+
+    def _features(self, processed: Processed, tokens: int) -> Json:
+        """Returns the features of one image, which has places for so many."""
+        tensors = self._sent(processed.tensors)
+        # Mistral 3 squeezes away the axis of a lone token, so such an image goes through twice.
+        if is_doubled := tokens == 1 and self._owner.config.model_type == "mistral3":
+            tensors = {name: torch.cat([one, one]) for name, one in tensors.items()}
+        output = self._own_features(**tensors, return_dict=True)
+        fields = {name: getattr(output, name, None) for name in ("pooler_output", "deepstack_features")}
+        features = {name: value[: 1 if is_doubled else None] for name, value in fields.items() if value is not None}
+        # In transformers 5.17, Llama 4 goes on with the last hidden state, and projects it afterwards.
+        features = features or {"last_hidden_state": output.last_hidden_state}
+        if (count := sum(part.shape[:-1].numel() for part in next(iter(features.values())))) != tokens:
+            problem = f"the model's processor gives an image {tokens} tokens, and its vision tower gives it {count}"
+            raise Failure(Reason.MODEL_NOT_FOUND, f"{problem}; {COPY_ITS_FILES}")
+        return features
 
     def _processed(self, images: list[Image]) -> Iterator[Processed]:
         def process(image: Image) -> Processed:

@@ -82,7 +82,8 @@ def _tower(config: RunConfig) -> _Tower:
     block = sum(map(sum, shapes)) + hidden * (3 + 4 * rotates)
     if config.spec.runtime.activation_checkpointing == "never":
         return _Tower(outside + len(blocks) * block, wide, wide)
-    return _Tower(outside + inputs, forward, block + wide - inner / 2)
+    gradients = inner * (2.5 if wide > 2 * inner else 1)
+    return _Tower(outside + inputs, forward, block + gradients)
 
 
 def image_sizes(config: RunConfig) -> dict[str, Any]:
