@@ -57,6 +57,10 @@ def _patch_torch(torch: Any) -> None:
         from hack.nullgpu.values import compute_values
 
         compute_values()
+    elif os.environ.get("NULLGPU_INTEGERS"):
+        from hack.nullgpu.integers import compute_integers
+
+        compute_integers()
 
 
 def _pretend_host_memory(psutil: Any) -> None:

@@ -47,16 +47,18 @@ _SIZED_BY_DATA = {
     "repeat_interleave",
     "unique_consecutive",
 }
+# torch builds the kernels of these when they are first used, through calls that the driver lacks.
+_BUILT_ON_USE = {"prod"}
 # The CPU lacks these, or wants other tensors from the forward pass, so torch's own formulas take their place.
 _DECOMPOSED = {"_fused_rms_norm_backward", "log_sigmoid_backward", "native_layer_norm_backward"}
-_INDEXING = {"_index_put_impl_", "index", "index_put", "index_put_"}
+INDEXING = {"_index_put_impl_", "index", "index_put", "index_put_"}
 
 
 def _is_cuda(value: Any) -> bool:
     return value.is_cuda if isinstance(value, Tensor) else isinstance(value, torch.device) and value.type == "cuda"
 
 
-def _on_host(value: Any) -> Any:
+def on_host(value: Any) -> Any:
     """Turns a CUDA tensor into a CPU tensor with the same memory, and a CUDA device into the CPU."""
     if not _is_cuda(value):
         return value
@@ -72,10 +74,17 @@ def _on_host(value: Any) -> Any:
     return result
 
 
+def on_device(value: Tensor, device: torch.device) -> Tensor:
+    """Returns a CUDA tensor with a CPU tensor's numbers, also in `shapes`, where the driver skips a large copy."""
+    result = value.to(device)
+    on_host(result).copy_(value)
+    return result
+
+
 def _compute(operation: Any, args: Args, kwargs: Kwargs) -> Any:
     """Runs an operation on the CPU, allowing for the forms that only CUDA takes."""
     name = operation._opname
-    args, kwargs = tree_map(_on_host, (args, kwargs))
+    args, kwargs = tree_map(on_host, (args, kwargs))
     if is_attention(name):
         names = (argument.name for argument in operation._schema.arguments)
         return attention(dict(zip(names, args, strict=False)) | kwargs)
@@ -95,7 +104,7 @@ def _compute(operation: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _is_sized_by_data(name: str, args: Args) -> bool:
-    masked = name in _INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1])
+    masked = name in INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1])
     return masked or name in _SIZED_BY_DATA
 
 
@@ -114,7 +123,7 @@ def _run_on_host(operation: Any, args: Args, kwargs: Kwargs, device: torch.devic
         if graph := graphs.recording():  # A real card fills a mask with one number without a wait.
             graph.operations.append(partial(_compute, operation, args, kwargs))
         return args[0]
-    return tree_map(lambda value: value.to(device) if isinstance(value, Tensor) else value, result)
+    return tree_map(lambda value: on_device(value, device) if isinstance(value, Tensor) else value, result)
 
 
 def _run_twice(operation: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -135,10 +144,10 @@ def _fill(operation: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
     # An attention kernel has more results than are computed here, which only its backward kernel would read.
     for output, value in zip(tree_leaves(result), tree_leaves(values), strict=False):
         if isinstance(output, Tensor) and value is not None and output.data_ptr() != value.data_ptr():
-            _on_host(output).copy_(value.reshape(output.shape))
+            on_host(output).copy_(value.reshape(output.shape))
 
 
-class _Values(TorchDispatchMode):
+class Values(TorchDispatchMode):
     """A dispatch mode that computes the results of CUDA operations on the CPU."""
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -159,6 +168,8 @@ class _Values(TorchDispatchMode):
             return _run_collective(operation, args, kwargs)
         if _is_sized_by_data(name, args):
             return _run_on_host(operation, args, kwargs, first.device)
+        if name in _BUILT_ON_USE:
+            return on_device(_compute(operation, args, kwargs), first.device)
         return _run_twice(operation, args, kwargs)
 
     def _run_its_code(self, operation: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -172,18 +183,18 @@ def _print_from_host() -> None:
     """Formats tensors on the CPU. torch leaves every dispatch mode to print, and would size its work by garbage."""
     printing: Any = torch._tensor_str
     formatted = printing._tensor_str
-    printing._tensor_str = lambda tensor, indent: formatted(_on_host(tensor), indent)
+    printing._tensor_str = lambda tensor, indent: formatted(on_host(tensor), indent)
 
 
 def compute_values() -> None:
     """Gives numbers to the operations of this thread, and of each thread that starts later."""
     _print_from_host()
-    _Values().__enter__()
+    Values().__enter__()
     thread: Any = threading.Thread
     bootstrap = thread._bootstrap_inner
 
     def bootstrap_with_values(self: threading.Thread) -> None:
-        torch._C._push_on_torch_dispatch_stack(_Values())
+        torch._C._push_on_torch_dispatch_stack(Values())
         try:
             bootstrap(self)
         finally:

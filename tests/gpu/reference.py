@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from dataclasses import dataclass
 
 import bitsandbytes.functional as bnb
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
 from tests.gpu.machines import ONE_GPU
+from tests.support.image_rows import Row, labelled, reference_loss, write_rows
 from tests.support.manifests import merged
 from tests.support.models import load_plain, rows
 from tests.support.project import jsonl, mean_loss
@@ -21,6 +23,7 @@ TOLERANCES = {"float32": 1e-4, "float16": 8 * 2**-10, "bfloat16": 8 * 2**-7}
 # Where a token goes to every expert, rounding cannot send it to another.
 NO_ROUTING = {"gpt_oss": {"num_experts_per_tok": 4}, "mixtral": {"num_experts_per_tok": 4}}
 STEPS = 2  # The second step shows what the first one has left behind.
+LANGUAGE = r"(?!.*(vision|visual|modal|head)).*"  # These are the layers that get an adapter unless a test says others.
 _RATE = 0.001
 _DECAY = 0.1
 _BETA1 = 0.9
@@ -75,7 +78,7 @@ def _block_matrices(model):
             yield module.weight.data
 
 
-def plain_model(base, dtype, quantization):
+def plain_model(base, dtype, quantization, adapted=LANGUAGE):
     """Returns the model with an adapter whose A and B are both random, so that both have a gradient."""
     # It is copied, because the trainer drops the pages that this process has mapped from the model's files.
     model = copy.deepcopy(load_plain(base))
@@ -84,7 +87,7 @@ def plain_model(base, dtype, quantization):
     targets = [
         name
         for name, module in model.named_modules()
-        if type(module) in (torch.nn.Linear, Conv1D) and not any(part in name for part in ("vision", "modal", "head"))
+        if type(module) in (torch.nn.Linear, Conv1D) and re.fullmatch(adapted, name)
     ]
     transposed = isinstance(model.get_submodule(targets[0]), Conv1D)
     torch.manual_seed(1)
@@ -120,20 +123,24 @@ class _AdamW:
         return {name: tensor - before[name] for name, tensor in self._weights.items()}
 
 
-def assert_steps_agree(project, base=None, flags=ONE_GPU, examples=None, **spec):
+def assert_steps_agree(project, base=None, flags=ONE_GPU, examples=None, adapted=LANGUAGE, **spec):
     """Trains for two steps, and checks each step's loss, and each adapter's gradient and update. Returns the run.
 
     Every step takes all of the examples. The trainer's gradients are read from the first moments of its optimizer. The
-    reference starts each step from the trainer's weights, so that rounding does not add up.
+    reference starts each step from the trainer's weights, so that rounding does not add up. Examples with images
+    are `Row`s, of which the reference takes what the model's own processor makes.
     """
     base = base or project.models()
     settings = {"dtype": "float32", "quantization": "none"} | spec.get("model", {})
     tolerance = TOLERANCES[settings["dtype"]]
-    model = plain_model(base, **settings)
+    model = plain_model(base, **settings, adapted=adapted)
     model.save_pretrained(project.folder / "first")
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     examples = examples or rows(_EXAMPLES)
-    project.write("rows.jsonl", jsonl(examples))
+    if has_images := isinstance(examples[0], Row):
+        write_rows(project, examples)
+    else:
+        project.write("rows.jsonl", jsonl(examples))
     training = {"batchSize": len(examples), "maxSteps": STEPS + 1, "scheduler": "constant", "warmupSteps": 0}
     usual = {
         "lora": {"initFrom": {"uri": "first"}},
@@ -144,7 +151,7 @@ def assert_steps_agree(project, base=None, flags=ONE_GPU, examples=None, **spec)
     spec = merged(usual, spec)
     ran = project.run(*flags, code=75, base=base, **spec)
     assert "device: CPU" not in ran.log
-    encoded = project.examples(base=base, **spec)
+    encoded = [labelled(base, row) for row in examples] if has_images else project.examples(base=base, **spec)
 
     weights = {name: parameter.detach().clone() for name, parameter in parameters.items()}
     moments = dict.fromkeys(parameters, 0)
@@ -154,7 +161,7 @@ def assert_steps_agree(project, base=None, flags=ONE_GPU, examples=None, **spec)
     for step in range(1, STEPS + 1):
         model.load_state_dict(weights, strict=False)
         model.zero_grad()
-        loss = mean_loss(model, encoded)
+        loss = (reference_loss if has_images else mean_loss)(model, encoded)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 1)
         theirs = {name: parameter.grad for name, parameter in parameters.items()}

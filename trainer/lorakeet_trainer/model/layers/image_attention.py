@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from lorakeet_trainer.device import device_of
 from lorakeet_trainer.model.layers.tiled_attention import Scoring
@@ -46,7 +47,12 @@ def with_image_blocks(
     each = zip(pieces(query, rows, asking), pieces(key, columns, seen), pieces(value, columns, seen), strict=True)
     with torch.autocast(value.device.type, enabled=False):
         for q, k, v in each:
-            # A window limits how far back a token sees, and not how far ahead.
-            mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).triu(k.shape[2] - q.shape[2] - window + 1)
-            outputs.append(device.attend(q, k, v, mask, scoring.dropout, scoring.scale).transpose(1, 2))
+            if k.shape[2] <= window and device.has_flash_attention(q.dtype, q.shape[3]):
+                # A mask would hide nothing here, and would keep sdpa from its flash kernel.
+                one = scaled_dot_product_attention(q, k, v, None, scoring.dropout, scale=scoring.scale, enable_gqa=True)
+            else:
+                # A window limits how far back a token sees, and not how far ahead.
+                mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).triu(k.shape[2] - q.shape[2] - window + 1)
+                one = device.attend(q, k, v, mask, scoring.dropout, scoring.scale)
+            outputs.append(one.transpose(1, 2))
     return output.index_copy(1, rows, torch.cat(outputs, dim=1).to(output.dtype))
