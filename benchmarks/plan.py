@@ -19,6 +19,7 @@ from pathlib import Path
 
 from benchmarks import common, methods
 from benchmarks.plan_cases import CASES, Case
+from benchmarks.plan_images import image_rows
 from benchmarks.plan_run import Measurement
 from benchmarks.plan_weights import write_sparse_model
 from lorakeet import load_manifest
@@ -32,6 +33,7 @@ from lorakeet_trainer.process.reporter import Reporter
 TOLERANCE = 0.1
 _NULLGPU = Path(__file__).parents[1] / "hack/nullgpu/nullgpu"
 _MIB = 2**20
+_WITH_IMAGES = 8192  # No row with images is longer.
 _HOST_BYTES = 1024 * GIB  # A pod sees all of its node's memory, and must not fill it.
 
 
@@ -73,11 +75,15 @@ class Outcome:
 def _write_job(case: Case, scratch: Path, steps: int) -> Path:
     """Writes a job that pauses before it would store an adapter of zeros."""
     draw = random.Random(0)
-    rows = [common.token_row(draw, *lengths) for lengths in case.rows * case.gpus]
+    if case.images:
+        rows = list(image_rows(scratch, case.rows * case.gpus, case.images))
+    else:
+        rows = [common.token_row(draw, *lengths) for lengths in case.rows * case.gpus]
     method = case.spec.get("method", {})
     rows = methods.paired(rows) if "dpo" in method else rows
     dataset = {"uri": str(common.write_rows(scratch / "rows.jsonl", rows))}
-    training = {"batchSize": len(rows) // case.batches, "maxSteps": steps + 1, "maxLength": max(map(sum, case.rows))}
+    longest = _WITH_IMAGES if case.images else max(map(sum, case.rows))
+    training = {"batchSize": len(rows) // case.batches, "maxSteps": steps + 1, "maxLength": longest}
     spec: Json = case.spec | {"training": training | case.spec.get("training", {}), "pauseAtStep": steps}
     model = {"uri": str(scratch / "model")} | spec.pop("model", {})
     return common.write_manifest(scratch, model, dataset, resources={"gpus": case.gpus}, **spec)
@@ -97,7 +103,8 @@ def _train(manifest: Path, case: Case, free_bytes: int, model_time: bool) -> tup
     config = json.loads(Path(load_manifest(manifest).spec.model.uri, "config.json").read_text())
     experts = config.get("num_local_experts") or config.get("num_experts") or 1
     options = ["--steps", str(case.steps), "--experts", str(experts), *["--model-time"] * model_time]
-    done = null_gpu_process(["-m", "benchmarks.plan_run", str(manifest), *options], case.gpus, free_bytes)
+    variables = {"NULLGPU_INTEGERS": "1"} if case.images else {}
+    done = null_gpu_process(["-m", "benchmarks.plan_run", str(manifest), *options], case.gpus, free_bytes, variables)
     return Measurement() if done.returncode else Measurement(**json.loads(done.stdout)), done.stderr
 
 

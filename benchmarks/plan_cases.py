@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, field
+from typing import Any
 
 from benchmarks import shapes
 from benchmarks.methods import method_of
@@ -28,6 +29,8 @@ class Case:
     """The format of the files' matrices, fp8 or mxfp4, if they are quantized."""
     most_gib: float = math.inf
     """What the job may allocate on the card of its estimate."""
+    images: tuple[tuple[int, int], ...] = ()
+    """The width and the height of each of an example's images. With any, `rows` counts words."""
 
     @property
     def steps(self) -> int:
@@ -54,6 +57,42 @@ _LEAN = _runtime(tiling="always", activationCheckpointing="always", activationOf
 _SHORT = ((0, 1024),)
 _LONG = ((0, 4096),)
 _RAGGED = ((100, 1900), (1500, 100), (900, 100), (700, 60), (500, 40), (300, 100), (200, 30), (100, 20))
+
+# These see images. transformers' defaults are the towers of Qwen3-VL 8B, Mistral Small 3.1, LLaVA 1.5 and InternVL3.
+_SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+_GEMMA3_VL_4B: Json = {
+    "model_type": "gemma3",
+    "text_config": shapes.GEMMA3_4B,
+    "vision_config": _SIGLIP | {"image_size": 896, "patch_size": 14, "vision_use_head": False},
+}
+_QWEN3_VL_8B: Json = {
+    "model_type": "qwen3_vl",
+    "text_config": {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8},
+    "vision_config": {"out_hidden_size": 4096},
+}
+_MISTRAL3_24B: Json = {"model_type": "mistral3", "vision_config": None, "tie_word_embeddings": False}
+_LLAVA_7B: Json = {
+    "model_type": "llava",
+    "text_config": {"model_type": "llama", "max_position_embeddings": 8192},
+    "vision_config": None,
+}
+_QWEN2_1B = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12}
+_INTERNVL_2B: Json = {
+    "model_type": "internvl",
+    "text_config": _QWEN2_1B | {"model_type": "qwen2", "num_key_value_heads": 2},
+    "vision_config": None,
+}
+_CAPTIONS = ((10, 30),) * 2
+_PAGE = ((1540, 1540),)
+_PHOTO = ((1024, 768),)
+
+
+def _seeing(name: str, shape: Json, images: tuple[tuple[int, int], ...], tower: str = "", **options: Any) -> Case:
+    """Returns a job in nf4, where images are a larger part of the peak. The module `tower` gets adapters too."""
+    spec = _NF4 | ({"lora": {"targetModules": ["all-linear", tower]}} if tower else {})
+    name = f"{name}, nf4, images{', adapted tower' * bool(tower)}"
+    return Case(name, shape, spec, rows=_CAPTIONS, images=images, **options)
+
 
 CASES = [
     Case("Llama 1B", shapes.LLAMA3_1B, cards=("16Gi",)),
@@ -116,4 +155,11 @@ CASES = [
     Case("Llama 8B, nf4, offload to cpu", shapes.LLAMA3_8B, _NF4 | _runtime(offload="cpu"), ("8Gi",)),
     Case("Llama 1B, offload to disk", shapes.LLAMA3_1B, _runtime(offload="disk", maxMemory={"cpu": "512Mi"})),
     Case("Llama 70B, nf4, offload to disk", shapes.LLAMA3_70B, _NF4 | _runtime(offload="disk")),
+    _seeing("Gemma 3 4B", _GEMMA3_VL_4B, _PHOTO),
+    _seeing("Gemma 3 4B", _GEMMA3_VL_4B, _PHOTO * 4, "vision_tower"),
+    _seeing("Qwen3-VL 8B", _QWEN3_VL_8B, _PAGE),
+    _seeing("Mistral Small 3", _MISTRAL3_24B, _PAGE),
+    _seeing("LLaVA 1.5 7B", _LLAVA_7B, _PHOTO * 2, "vision_tower"),
+    _seeing("InternVL3 2B", _INTERNVL_2B, _PHOTO),
+    _seeing("InternVL3 2B", _INTERNVL_2B, _PHOTO, "vision_tower"),
 ]

@@ -1,15 +1,18 @@
 """Writes a model of any size in a moment, as sparse files that read as zeros and take no room on the disk."""
 
+import copy
 import itertools
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 from benchmarks.common import write_tokenizer
+from benchmarks.plan_images import write_processor
 from lorakeet.base import Json
 
 Entry = tuple[str, list[int]]  # This is a tensor's type, as safetensors names it, and its shape.
@@ -22,13 +25,18 @@ def write_sparse_model(folder: Path, shape: Json, as_published: bool = False, st
 
     Experts are stored fused, which loads quickly. `as_published` stores them one by one, for transformers to join.
     """
-    config = transformers.AutoConfig.for_model(**shape, dtype="bfloat16")
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(shape), dtype="bfloat16")
+    builder: Any = (
+        transformers.AutoModelForImageTextToText if "vision_config" in shape else transformers.AutoModelForCausalLM
+    )
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = builder.from_config(config)
     if stored:
         config.quantization_config = {"quant_method": stored}
     config.save_pretrained(folder)
     write_tokenizer(folder)
+    if "vision_config" in shape:
+        write_processor(folder)
     weights = {name: weight.data for name, weight in model.named_parameters()}
     weights = revert_weight_conversion(model, weights) if as_published else weights
     shapes = (entry for name, weight in weights.items() for entry in _entries(name, weight.shape, stored).items())

@@ -1,4 +1,4 @@
-"""The plan against the allocator's peak at real sizes, for two of the jobs in `make bench-plan`."""
+"""The plan against the allocator's peak at real sizes, for some of the jobs in `make bench-plan`."""
 
 from dataclasses import replace
 
@@ -17,4 +17,11 @@ def test_a_card_of_the_estimate_holds_the_job_as_planned(name, blocks):
     """With few blocks the test is quick, and the activations are a larger part of the peak."""
     case = next(case for case in CASES if case.name == name)
     (outcome,) = outcomes(replace(case, shape=case.shape | {"num_hidden_layers": blocks}, cards=()))
+    assert list(outcome.faults()) == []
+
+
+def test_a_card_of_the_estimate_holds_a_job_whose_images_take_most_of_it():
+    case = next(case for case in CASES if case.name == "InternVL3 2B, nf4, images, adapted tower")
+    small = {"text_config": case.shape["text_config"] | {"num_hidden_layers": 1}}
+    (outcome,) = outcomes(replace(case, shape=case.shape | small | {"vision_config": {"num_hidden_layers": 8}}))
     assert list(outcome.faults()) == []
