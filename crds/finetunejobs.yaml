@@ -2881,14 +2881,13 @@ spec:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
-                        description: What it takes instead for each of their tokens, if a micro-batch's images go through
-                          it together.
+                        description: What it takes instead for each token of a micro-batch, if the images go through it together.
                       imageActivations:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
-                        description: What the tower keeps of one token of an image for the backward pass, with the image's
-                          features.
+                        description: What the tower keeps for the backward pass, with the images' features, for each token
+                          of a micro-batch.
                       imageTokens:
                         maximum: 9007199254740992
                         minimum: 0

@@ -112,9 +112,9 @@ class Footprint(Model):
     image_work: Size | None = None
     """What the vision tower takes for a moment, for the largest image. All of these are unset without images."""
     image_token_work: Size | None = None
-    """What it takes instead for each of their tokens, if a micro-batch's images go through it together."""
+    """What it takes instead for each token of a micro-batch, if the images go through it together."""
     image_activations: Size | None = None
-    """What the tower keeps of one token of an image for the backward pass, with the image's features."""
+    """What the tower keeps for the backward pass, with the images' features, for each token of a micro-batch."""
     image_tokens: Size | None = None
     """The number of tokens in the largest image, if a smaller one would have fewer."""
     image_files: Size | None = None

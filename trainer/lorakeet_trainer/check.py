@@ -94,7 +94,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
     if inputs.has_images and not pack.count:
         inputs.has_images = False
         earlier, lora, selection = _layers(largest, inputs, scratch / "earlier-on-text")
-    if pack.count and not writers[0].has_images and (tower := next(filter(is_vision, selection.adapted), None)):
+    if pack.count and not writers[0].image_share and (tower := next(filter(is_vision, selection.adapted), None)):
         cause = f"lora adapts {tower}, and no training row has an image"
         raise Failure(
             Reason.INVALID_SPEC, f"{cause}; train on rows with images, or name only the language model's layers"
@@ -119,7 +119,7 @@ def check(job: FineTuneJob, reporter: Reporter, scratch: Path, write: bool = Tru
         adapted = adapted_skeleton(inputs, lora, selection, rows)
     plan = Plan(
         format_version=WITH_IMAGES if pack.count else FORMAT_VERSION,
-        images=_image_sizes(pack, inputs) if pack.count else None,
+        images=_image_sizes(pack, writers, inputs) if pack.count else None,
         contents=contents,
         model_commit=inputs.source.commit,
         init_from_commit=earlier.commit if earlier else None,
@@ -186,11 +186,12 @@ def _layers(spec: Spec, inputs: Inputs, scratch: Path) -> tuple[EarlierAdapter |
     return earlier, earlier.lora, earlier.selection()
 
 
-def _image_sizes(pack: ImagePack, inputs: Inputs) -> ImageSizes:
+def _image_sizes(pack: ImagePack, writers: list[TokenWriter], inputs: Inputs) -> ImageSizes:
     processor = inputs.vocabulary.processor
     return ImageSizes(
         stored=pack.size,
         tokens=pack.tokens,
+        share=max(writer.image_share for writer in writers),
         repeats=pack.repeats,
         most_values=processor.most_values,
         values_per_token=processor.values_per_token,

@@ -190,7 +190,7 @@ class Conversation:
             text = text.replace(IMAGE, "")
             text = with_images(text, len(self._images)) if earlier == self._opening else text
         turns = [{"role": "user", "content": text}, {"role": "assistant", "content": STAND_IN}]
-        kind = "pair" if self._kind in ("tokens", "text") else self._kind
+        kind: Any = "pair" if self._kind in ("tokens", "text") else self._kind
         return Question(self._dataset, ParsedRow(kind, earlier + turns, images=self._images))
 
     def prompt_ids(self, asked: str | Question, base: bool = False) -> list[int]:

@@ -28,7 +28,7 @@ class TokenWriter:
         self.paths = [folder / f"{name}.tokens", folder / f"{name}.ends"]
         self._pack = pack
         self._sequences = 0
-        self.has_images = False
+        self.image_share = 0.0  # No sequence has a larger share of its tokens in images.
         self.examples = 0
         self.tokens = 0
         self.targets = 0
@@ -49,8 +49,9 @@ class TokenWriter:
             self.tokens += len(sequence.ids)
             self._ends.append(self.tokens)
             for placed in sequence.images:
-                self.has_images = True
                 self._images += self._pack.add(self._sequences, placed)
+            if shown := sum(one.end - one.start for one in sequence.images):
+                self.image_share = max(self.image_share, shown / len(sequence.ids))
             self._sequences += 1
         # Some models need the shorter sequence of a pair padded.
         length = len(sequences) * max(len(sequence.ids) for sequence in sequences)

@@ -94,7 +94,7 @@ def image_sizes(config: RunConfig) -> dict[str, Any]:
     item_size = config.dtype.itemsize
     tower = _tower(config)
     patches = images.most_values / _patch_values(skeleton)
-    for_token = item_size * images.values_per_token / _patch_values(skeleton)
+    for_token = images.share * item_size * images.values_per_token / _patch_values(skeleton)
     work = max(tower.forward + patches * family_of(skeleton.config).masks_patches, tower.backward)
     is_apart = encodes_images_apart(skeleton)
     return {

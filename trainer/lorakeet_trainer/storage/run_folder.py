@@ -98,6 +98,8 @@ class ImageSizes(Model):
     """The bytes of their files."""
     tokens: int
     """Their tokens, with each image counted once."""
+    share: float
+    """The largest share that they have of a sequence's tokens."""
     repeats: bool
     """Whether any image is in several sequences."""
     most_values: int
