@@ -1,5 +1,6 @@
 """What the benchmarks share: random models, generated rows, and measuring a process."""
 
+import copy
 import json
 import os
 import platform
@@ -42,12 +43,16 @@ def write_tokenizer(folder: Path) -> None:
 
 def write_model(folder: Path, shape: Json) -> Path:
     """Writes random bfloat16 weights, as published models store them, and a tokenizer."""
-    transformers.logging.disable_progress_bar()
     write_tokenizer(folder)
+    return write_weights(folder, shape, transformers.AutoModelForCausalLM)
+
+
+def write_weights(folder: Path, shape: Json, model_class: Any) -> Path:
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        config = transformers.AutoConfig.for_model(**shape)
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(shape))
+        model_class.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     torch.cuda.empty_cache()
     return folder
 

@@ -2,6 +2,7 @@
 
 Usage: python -m benchmarks.contenders lorakeet MANIFEST, or trainer|trl MANIFEST SETTINGS. For a peer, the manifest's
 data set holds token ids and labels in the order in which Lorakeet takes them, so that all train on the same steps.
+Rows with images are conversations instead, since TRL runs the processor as it makes each batch.
 """
 
 import io
@@ -15,6 +16,7 @@ from typing import Any
 import psutil
 import torch
 
+from benchmarks import images
 from benchmarks.common import peak_bytes
 from benchmarks.methods import REWARD, halves
 from lorakeet import Spec, load_manifest
@@ -28,10 +30,12 @@ def run_lorakeet(manifest: Path) -> Json:
     from lorakeet_cli.main import main
     from lorakeet_trainer.train.progress import Display
 
-    steps, show = [], Display.show
+    steps: list[Json] = []
+    show = Display.show
 
     def timed(self: Display, progress: Any, row: MetricsRow) -> None:
-        steps.append(_step(row["loss"], row.get("answerTokens")))
+        tokens = row["tokens"] + (steps[-1]["tokens"] if steps else 0)
+        steps.append(_step(row["loss"], row.get("answerTokens"), tokens))
         show(self, progress, row)
 
     Display.show = timed  # type: ignore[method-assign]
@@ -41,13 +45,15 @@ def run_lorakeet(manifest: Path) -> Json:
     return {"steps": steps, "estimate": json.loads(status.getvalue())["estimate"]}
 
 
-def _step(loss: float, answer_tokens: float | None) -> Json:
+def _step(loss: float, answer_tokens: float | None, tokens: float | None) -> Json:
+    """Returns the record of a step that has just ended. `tokens` counts those of the whole run so far."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return {"loss": loss, "answerTokens": answer_tokens, "at": time.time() - psutil.Process().create_time()}
+    at = time.time() - psutil.Process().create_time()
+    return {"loss": loss, "answerTokens": answer_tokens, "tokens": tokens, "at": at}
 
 
-def _load_with_peft(spec: Spec) -> tuple[Any, Any]:
+def _load_with_peft(spec: Spec, has_images: bool) -> tuple[Any, Any]:
     import peft
     import transformers
 
@@ -55,15 +61,22 @@ def _load_with_peft(spec: Spec) -> tuple[Any, Any]:
     loading = {"dtype": dtype, "device_map": {"": 0 if torch.cuda.is_available() else "cpu"}}
     if spec.model.quantization == "nf4":
         loading["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=images.UNQUANTIZED if has_images else None,
         )
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, **loading)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if has_images:
+        model = transformers.AutoModelForImageTextToText.from_pretrained(source, **loading)
+        tokenizer = transformers.AutoProcessor.from_pretrained(source)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, **loading)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    layers = images.LANGUAGE_LAYERS if has_images else "all-linear"
     torch.manual_seed(spec.training.seed)
-    lora = peft.LoraConfig(
-        r=spec.lora.rank, lora_alpha=spec.lora.alpha, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
+    lora = peft.LoraConfig(r=spec.lora.rank, lora_alpha=spec.lora.alpha, target_modules=layers, task_type="CAUSAL_LM")
     return peft.get_peft_model(model, lora), tokenizer
 
 
@@ -117,17 +130,19 @@ def run_peer(name: str, manifest: Path, settings: Json) -> Json:
     import transformers
 
     spec = load_manifest(manifest).spec
+    file = Path(spec.datasets[0].uri)
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    has_images = "images" in rows[0]
     if name == "unsloth":
         model, tokenizer = _load_with_unsloth(spec, settings["gradient_checkpointing"])
     else:
-        model, tokenizer = _load_with_peft(spec)
-    rows = [json.loads(line) for line in Path(spec.datasets[0].uri).read_text().splitlines()]
+        model, tokenizer = _load_with_peft(spec, has_images)
     steps = []
 
     class Timer(transformers.TrainerCallback):
         def on_log(self, *_: Any, logs: Json, **__: Any) -> None:
             if "loss" in logs:
-                steps.append(_step(logs["loss"], logs.get("completions/mean_length")))
+                steps.append(_step(logs["loss"], logs.get("completions/mean_length"), logs.get("num_tokens")))
 
     arguments = {
         "output_dir": str(manifest.parent),
@@ -146,7 +161,8 @@ def run_peer(name: str, manifest: Path, settings: Json) -> Json:
     if spec.method:
         _trainer_of_method(spec, model, tokenizer, rows, arguments, Timer()).train()
         return {"steps": steps}
-    shared = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Timer()]}
+    dataset = images.peer_dataset(rows, file.parent) if has_images else datasets.Dataset.from_list(rows)
+    shared = {"train_dataset": dataset, "callbacks": [Timer()]}
     if name in ("trl", "unsloth"):
         import trl
 

@@ -1,4 +1,7 @@
-"""How the check scales with the number of rows, and its speed against TRL's preparation of the same rows."""
+"""How the check scales with the number of rows, and its speed against TRL's preparation of the same rows.
+
+Usage: python -m benchmarks.data [text|images]
+"""
 
 import json
 import random
@@ -11,11 +14,16 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import common, shapes
+from benchmarks import common, images, shapes
 from lorakeet import load_manifest
 from lorakeet.base import Json
 
 SMALL, LARGE = 100_000, 1_000_000
+FEW_IMAGES, MANY_IMAGES = 1_000, 10_000
+_ONE_LAYER = {"num_hidden_layers": 1}
+_TINY_VISION = shapes.SMOLVLM_256M | {
+    part: shapes.SMOLVLM_256M[part] | _ONE_LAYER for part in ("text_config", "vision_config")
+}
 
 
 def conversations(count: int) -> Iterator[Json]:
@@ -66,13 +74,45 @@ def measure(work: Callable[[], object]) -> Json:
     return {"seconds": time.perf_counter() - started, "heap": heaps[0]}
 
 
-def main() -> None:
-    print(f"{common.hardware()}\n")
+def write_image_rows(folder: Path, count: int) -> dict[str, Path]:
+    """Returns two files of the same rows. One has the images' paths, and one their bytes, as `datasets` writes them."""
+    import pyarrow
+    import pyarrow.parquet
+
+    rows = list(images.rows(count, folder, (256, 256), grain=1))
+    stored = [
+        row | {"images": [{"bytes": (folder / name).read_bytes(), "path": name} for name in row["images"]]}
+        for row in rows
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(stored), folder / "rows.parquet", row_group_size=100)
+    return {"Paths": common.write_rows(folder / "rows.jsonl", rows), "Bytes in Parquet": folder / "rows.parquet"}
+
+
+def on_images() -> None:
+    common.print_row("A different image in each row", "Rows", "Images", "Seconds", "Peak heap", header=True)
+    heaps: dict[str, list[int]] = {}
+    for count in (FEW_IMAGES, MANY_IMAGES):
+        with tempfile.TemporaryDirectory() as folder:
+            scratch = Path(folder)
+            model = images.write_model(scratch / "model", _TINY_VISION, 1)
+            for form, rows in write_image_rows(scratch, count).items():
+                manifest = common.write_manifest(scratch, {"uri": str(model)}, {"uri": str(rows)})
+                result = common.in_new_process("benchmarks.data", "Lorakeet", manifest)
+                heaps.setdefault(form, []).append(result["heap"])
+                size = sum(file.stat().st_size for file in scratch.glob("*.jpg"))
+                figures = f"{size / 2**20:.0f} MiB", f"{result['seconds']:.1f}", f"{result['heap'] / 2**20:.0f} MiB"
+                common.print_row(form, f"{count:,}", *figures)
+    print()
+    for form, (small, large) in heaps.items():
+        print(f"{form}, ten times the rows: {large / small:.2f}x the heap.")
+
+
+def on_text() -> None:
     common.print_row("", "Rows", "Seconds", "Peak heap", header=True)
     results = []
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        model = common.write_model(scratch / "model", shapes.SMOLLM2_135M | {"num_hidden_layers": 1})
+        model = common.write_model(scratch / "model", shapes.SMOLLM2_135M | _ONE_LAYER)
         for who, count in (("Lorakeet", SMALL), ("Lorakeet", LARGE), ("TRL", SMALL), ("TRL on all cores", SMALL)):
             rows = common.write_rows(scratch / "rows.jsonl", conversations(count))
             manifest = common.write_manifest(scratch, {"uri": str(model)}, {"uri": str(rows)})
@@ -86,12 +126,22 @@ def main() -> None:
     )
 
 
+def main(cases: list[str]) -> None:
+    known = {"text": on_text, "images": on_images}
+    if unknown := set(cases) - known.keys():
+        sys.exit(f"there is no case {min(unknown)}; name text or images, or nothing for both")
+    print(common.hardware())
+    for case in cases or known:
+        print()
+        known[case]()
+
+
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
+    if len(sys.argv) > 2:
         who, path = sys.argv[1], Path(sys.argv[2])
         work = (
             lorakeet_work(path) if who == "Lorakeet" else trl_work(path, None if who == "TRL" else psutil.cpu_count())
         )
         print("\n" + json.dumps(measure(work)))
     else:
-        main()
+        main(sys.argv[1:])

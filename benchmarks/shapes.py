@@ -82,3 +82,29 @@ MAVERICK: dict[str, Any] = {
     "architectures": ["Llama4ForConditionalGeneration"],
     "text_config": {"num_local_experts": 128, "interleave_moe_layer_step": 2, "use_qk_norm": False},
 }
+SMOLVLM_256M: dict[str, Any] = {
+    "model_type": "idefics3",
+    "scale_factor": 4,
+    "text_config": SMOLLM2_135M | {"vocab_size": 49280, "tie_word_embeddings": False},
+    "vision_config": {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "image_size": 512,
+        "patch_size": 16,
+    },
+}
+IDEFICS3_8B: dict[str, Any] = {
+    "model_type": "idefics3",
+    "scale_factor": 2,
+    "text_config": LLAMA3_8B | {"vocab_size": 128259},
+    "vision_config": {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "image_size": 364,
+        "patch_size": 14,
+    },
+}
