@@ -30,9 +30,6 @@ class Row:
     messages: list
     pictures: list
 
-    def with_answer(self, text):
-        return Row([*self.messages[:-1], said("assistant", text)], self.pictures)
-
 
 def said(role, text, images=0, images_last=False):
     parts = [{"type": "image"}] * images + [{"type": "text", "text": text}]
