@@ -100,7 +100,7 @@ bench-data:  ## The check's speed and memory as the data grows
 bench-controller:  ## The operator with many jobs
 bench-scoring:  ## Answering against transformers' own generation
 bench-memory bench-merge bench-data bench-controller bench-scoring:
-	$(ANYWHERE) -m benchmarks.$(@:bench-%=%)
+	$(ANYWHERE) -m benchmarks.$(@:bench-%=%) $(ARGS)
 
 bench-plan: install  ## The memory plan against the null GPU's peaks, at real model sizes
 	$(BIN)/python -m benchmarks.plan $(ARGS)

@@ -31,6 +31,8 @@ from tests.support.models import load_plain
 from tests.support.project import load_adapted
 from tests.support.quantized import in_bitsandbytes, load_expanded
 
+pytestmark = pytest.mark.slow
+
 HELD_OUT = {"evaluation": {"datasets": [{"uri": "held.jsonl"}]}}
 TOWER = {"targetModules": ["all-linear", "vision_tower", "multi_modal_projector"]}
 
@@ -163,7 +165,6 @@ def test_a_checkpoint_whose_tower_is_quantized_too(project):
     assert project.run(base=base, training={"maxSteps": 1}).series("loss") == pytest.approx([expected.item()], rel=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "name", "lora"),
     [

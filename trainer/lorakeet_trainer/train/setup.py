@@ -18,6 +18,7 @@ from lorakeet_trainer.model.lora import MAIN_ADAPTER
 from lorakeet_trainer.model.policy import Policy
 from lorakeet_trainer.model.run_config import RunConfig
 from lorakeet_trainer.model.skeleton import text_parameters
+from lorakeet_trainer.model.vision_footprint import tower_parameters
 from lorakeet_trainer.process.reporter import Reporter, safe
 from lorakeet_trainer.process.world import World
 from lorakeet_trainer.storage.checkpoints import Checkpoints, Snapshot, TrainingState
@@ -126,7 +127,7 @@ def new_adapter(config: RunConfig, fit: Fit, policy: Policy, world: World) -> Ad
         adapter.load_peft_tensors(adapter.start)
     adapter.optimizer = build_optimizer(adapter, spec.training, world.device)
     count = sum(parameter.numel() for parameter in adapter.parameters.values())
-    total = text_parameters(config.inputs.skeleton)
+    total = text_parameters(config.inputs.skeleton) + tower_parameters(config)
     log.info("%s", f"trainable parameters: {count:,}, which is {count / total:.2%} of the model's {total:,}")
     world.device.begin_training()
     return adapter
