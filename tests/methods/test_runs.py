@@ -209,7 +209,7 @@ def test_chat_asks_in_the_form_that_the_pairs_had(project, monkeypatch, row, ask
     project.write("rows.jsonl", jsonl([row]))
     project.run(method={"dpo": {}})
     found = []
-    prompt_ids = Conversation.prompt_ids
-    monkeypatch.setattr(Conversation, "prompt_ids", lambda *given: found.append(prompt_ids(*given)) or found[-1])
+    own = Conversation._prompt
+    monkeypatch.setattr(Conversation, "_prompt", lambda *given: found.append(own(*given)) or found[-1])
     ran = project.cli("chat", project.folder / "job.yaml", *asked, "--max-tokens", 1)
-    assert ran.code == 0 and make_tokenizer().decode(found[0]) == prompt, ran.log
+    assert ran.code == 0 and make_tokenizer().decode(found[0].ids) == prompt, ran.log

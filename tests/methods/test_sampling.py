@@ -60,7 +60,7 @@ def test_answers_that_share_their_prompt_have_the_logprobs_and_gradients_of_sepa
     first, second = prompts_of(15, 9)
     # Two answers begin alike, and one is all that another begins with.
     answers = [(first, [200, 201, 202]), (first, [200, 210] * 5), (second, [220, 221]), (second, [220])]
-    batch = [answered(*pair) for pair in answers]
+    batch = [answered(as_prompt(prompt), answer) for prompt, answer in answers]
     found = loaded.policy.logprobs(batch, loaded.adapter)
     assert counts == [15 + 3 + 9 + 9 + 2 if loaded.policy.attention.packed else 4 * 25]
     plain = plain_peft(spec["base"], loaded.adapter)

@@ -28,8 +28,9 @@ def _create_container(endpoint):
         return urllib.request.urlopen(
             urllib.request.Request(f"{endpoint}/test?restype=container", None, headers, method="PUT")
         )
-    except urllib.error.URLError as error:
-        if not isinstance(error.reason, ConnectionError):
+    except OSError as error:
+        # As it starts, Azurite may also take a connection and then reset it.
+        if not isinstance(getattr(error, "reason", error), ConnectionError):
             raise
 
 

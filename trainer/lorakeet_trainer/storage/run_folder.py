@@ -10,7 +10,7 @@ import tempfile
 import uuid
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from pydantic import Field, ValidationError, field_serializer
 
@@ -49,6 +49,7 @@ class Superseded(Exception):
 
 class Stored(Model):
     format_version: int = FORMAT_VERSION
+    newest_format: ClassVar[int] = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:
         return json.dumps(self.dump(), indent=2, ensure_ascii=False).encode() + b"\n"
@@ -59,7 +60,7 @@ class Stored(Model):
         if content is None:
             return None
         try:
-            if (version := Stored.model_validate_json(content).format_version) > WITH_IMAGES:
+            if (version := Stored.model_validate_json(content).format_version) > cls.newest_format:
                 raise Failure(
                     Reason.INVALID_SPEC, f"{uri} has format {version}, from a newer Lorakeet; upgrade this one"
                 )
@@ -111,6 +112,7 @@ class ImageSizes(Model):
 class Plan(Stored):
     """The content of `tokens/plan.json`, which is what the check settled."""
 
+    newest_format = WITH_IMAGES
     contents: Json
     model_commit: str | None = None
     init_from_commit: str | None = None
