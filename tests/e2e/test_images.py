@@ -23,7 +23,8 @@ def test_a_job_on_images_in_a_bucket_is_trained_and_scored(cluster, project, tmp
     write_rows(project, rows := image_rows())
     with cluster_bucket("e2e") as bucket:
         upload_folder(bucket, base, "seeing")
-        upload_folder(bucket, project.folder, "pictured")
+        upload_folder(bucket, project.folder / "pictures", "pictured/pictures")
+        bucket.put("pictured/rows.jsonl", project.folder / "rows.jsonl")
     data = [{"uri": "s3://e2e/pictured/rows.jsonl"}]
     spec = {"datasets": data, "evaluation": {"datasets": data}, "scoring": {"maxNewTokens": 3}}
     cluster.submit("images", model={"uri": "s3://e2e/seeing"}, training={"epochs": 2}, **spec)
