@@ -111,8 +111,8 @@ def test_the_base_answers_as_the_plain_model_does_from_its_own_history(project, 
     project.write("rows.jsonl", jsonl([turns("red", "bird", "loud", "yes"), turns("loud", "no")]))
     project.run(tokenizer={"addTokens": ["<new>"]}, **TRAINING)
     asked = []
-    prompt_ids = Conversation.prompt_ids
-    monkeypatch.setattr(Conversation, "prompt_ids", lambda *given: asked.append(prompt_ids(*given)) or asked[-1])
+    own = Conversation._prompt
+    monkeypatch.setattr(Conversation, "_prompt", lambda *given: asked.append(own(*given).ids) or own(*given))
     monkeypatch.setattr("lorakeet_cli.chat.printable", str)
     monkeypatch.setattr("sys.stdin", io.StringIO("red\nloud\n/new\nred\n"))
     ran = project.cli("chat", project.folder / "job.yaml", "--base", "--max-tokens", 4)
@@ -122,6 +122,7 @@ def test_the_base_answers_as_the_plain_model_does_from_its_own_history(project, 
     tokenizer = AutoTokenizer.from_pretrained(project.models())
     model = load_plain(project.models())
     said = []
+    assert len(asked) == 6
     for text, (_, shown), sent in zip(("red", "loud"), answers, asked[1::2], strict=False):
         ids = tokenizer.apply_chat_template(turns(*said, text)["messages"], add_generation_prompt=True)["input_ids"]
         output = model.generate(torch.tensor([ids]), max_new_tokens=4, do_sample=False)
