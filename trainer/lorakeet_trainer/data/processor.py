@@ -101,9 +101,12 @@ class Processor:
         """Returns `Processed.marked`, for a model in which all images have the same tokens marked."""
         return self.process([[PIL.Image.new("RGB", _ANY_SIZE)]]).marked
 
+    def _files(self) -> dict[str, Json]:
+        return {path.name: json.loads(path.read_bytes()) for path in sorted(self._folder.glob(_FILES))}
+
     def _settings(self) -> dict[str, Json]:
         """Returns the content of each of the processor's files, as the run uses it."""
-        files = {path.name: json.loads(path.read_bytes()) for path in sorted(self._folder.glob(_FILES))}
+        files = self._files()
         for name, settings in files.items():
             settings.pop("chat_template", None)  # The run's own is stored with its tokenizer.
             settings["processor_class"] = type(self._own).__name__  # An adapter has no config.json to tell it.
@@ -115,8 +118,7 @@ class Processor:
 
     def identity(self) -> Json:
         """Returns what a run's id covers of the processor."""
-        files = {path.name: json.loads(path.read_bytes()) for path in self._folder.glob(_FILES)}
-        return {"files": digest(files), "changes": self.changes}
+        return {"files": digest(self._files()), "changes": self.changes}
 
     def save(self, folder: Path) -> None:
         """Writes the processor's files beside a tokenizer's. They keep the base's form, which older libraries read."""
